@@ -1,0 +1,35 @@
+"""Carry PyTorch training through out-of-memory errors with the same effective batch."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+__all__ = ["ApproximateStepWarning", "OOMGuardError", "accumulate", "events", "oomguard"]
+
+if TYPE_CHECKING:
+    from ._accumulate import accumulate
+    from ._errors import ApproximateStepWarning, OOMGuardError
+    from ._events import events
+    from ._guard.block import oomguard
+
+# Names load on first use, so that the command line starts without importing torch.
+_HOMES = {
+    "ApproximateStepWarning": "._errors",
+    "OOMGuardError": "._errors",
+    "accumulate": "._accumulate",
+    "events": "._events",
+    "oomguard": "._guard.block",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "testing":
+        return _import_module(".testing", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module 'oomguard' has no attribute {name!r}")
+    value = globals()[name] = getattr(_import_module(_HOMES[name], __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,114 @@
+"""What a call depends on besides its arguments: random state and autocast."""
+
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from . import _device
+from . import _torch_private as private
+
+
+def generator_saver(source: Any) -> Callable[[], object] | None:
+    """If ``source`` is a random generator, return a function that rewinds it to this moment."""
+    if isinstance(source, torch.Generator):
+        with private.unobserved():
+            return partial(source.set_state, source.get_state())
+    if isinstance(source, random.Random) and not isinstance(source, random.SystemRandom):
+        return partial(source.setstate, source.getstate())
+    if type(source).__module__.startswith("numpy.random"):
+        if hasattr(source, "bit_generator"):
+            return partial(setattr, source.bit_generator, "state", source.bit_generator.state)
+        if hasattr(source, "get_state"):
+            return partial(source.set_state, source.get_state())
+    return None
+
+
+class TorchRandom:
+    """PyTorch's generators at one moment."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        with private.unobserved():
+            self._cpu = torch.get_rng_state()
+            self._devices = {d: _device.generator_state(d) for d in _device.accelerators(devices)}
+
+    def restore(self) -> None:
+        with private.unobserved():
+            torch.set_rng_state(self._cpu)
+            for device, state in self._devices.items():
+                _device.set_generator_state(device, state)
+
+
+class Random(TorchRandom):
+    """Every global generator at one moment: models also draw from ``random`` and from NumPy."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        super().__init__(devices)
+        self._python = random.getstate()
+        self._numpy_module = sys.modules.get("numpy.random")
+        self._numpy = self._numpy_module and self._numpy_module.get_state(legacy=False)
+
+    def restore(self) -> None:
+        super().restore()
+        random.setstate(self._python)
+        if self._numpy_module:
+            self._numpy_module.set_state(self._numpy)
+
+    def drawn_outside_torch(self) -> bool:
+        """Say whether ``random`` or NumPy has been drawn from since."""
+        if random.getstate() != self._python:
+            return True
+        module = self._numpy_module
+        return module is not None and _plain(module.get_state(legacy=False)) != _plain(self._numpy)
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _plain(value) for key, value in state.items()}
+    return state.tobytes() if hasattr(state, "tobytes") else state
+
+
+def autocast_settings(devices: Iterable[torch.device]) -> tuple[tuple[str, bool, torch.dtype], ...]:
+    names = sorted({"cpu", *(device.type for device in _device.accelerators(devices))})
+    return tuple((n, torch.is_autocast_enabled(n), torch.get_autocast_dtype(n)) for n in names)
+
+
+class Ambient:
+    """The surroundings of a call, kept so that backward can run the call again."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._devices = list(devices)
+        self._random = Random(self._devices)
+        self._autocast = autocast_settings(self._devices)
+
+    def coarsest(self) -> list[torch.dtype]:
+        """Return the formats that the call may have rounded to, besides those of its tensors."""
+        tf32 = [torch.float16] if _device.uses_tf32(self._devices) else []
+        return tf32 + [dtype for _, enabled, dtype in self._autocast if enabled]
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """Bring the surroundings back for a while. The present random streams are not disturbed."""
+        with ExitStack() as stack:
+            stack.callback(Random(self._devices).restore)
+            self._random.restore()
+            for name, enabled, dtype in self._autocast:
+                if enabled or torch.is_autocast_enabled(name):
+                    stack.enter_context(torch.autocast(name, dtype, enabled, cache_enabled=False))
+            with torch.enable_grad():
+                yield
+
+
+@contextmanager
+def without_cast_cache() -> Iterator[None]:
+    """Keep autocast from caching weight casts: they would outlive the piece that made them."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)

@@ -1,0 +1,166 @@
+"""The only caller of the accelerator: its cache, its headroom and its generators.
+
+CUDA, XPU and MPS differ only here. Nothing in this module creates a context or synchronises.
+"""
+
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import _nvml, _rehearsal
+
+_ACCELERATORS = ("cuda", "xpu", "mps")
+# More than a context and its libraries take outside PyTorch's allocator.
+_OWN_OVERHEAD = 3 * 2**29
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A device's memory, in bytes."""
+
+    total: int
+    room: int  # what this process holds, plus what it could still get
+    allocated: int
+    reserved: int
+    peak: int
+    outside: int = 0  # held by other processes and by libraries
+
+
+def accelerators(devices: Iterable[torch.device]) -> list[torch.device]:
+    return [device for device in devices if device.type in _ACCELERATORS]
+
+
+def in_use() -> list[torch.device]:
+    """Return the accelerators on which this process holds memory."""
+    found = []
+    for name in ("cuda", "xpu"):
+        backend = getattr(torch, name)
+        if backend.is_initialized():
+            indices = range(backend.device_count())
+            found += [torch.device(name, i) for i in indices if backend.memory_reserved(i)]
+    if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
+        found.append(torch.device("mps", 0))
+    return found
+
+
+def memory(device: torch.device) -> Memory | None:
+    """Measure ``device``, or return None where that is not possible."""
+    if _rehearsal.active:
+        card = _rehearsal.active[-1]
+        return Memory(card.limit, card.limit, card.live, card.live, card.peak)
+    if device.type == "mps":
+        total, held = torch.mps.recommended_max_memory(), torch.mps.driver_allocated_memory()
+        return Memory(total, total, torch.mps.current_allocated_memory(), held, peak=held)
+    if device.type not in _ACCELERATORS:
+        return None
+    backend = getattr(torch, device.type)
+    try:
+        free, total = backend.mem_get_info(device.index)
+    except (AttributeError, RuntimeError):  # not every XPU can tell, nor a card with no context
+        return None
+    stats = backend.memory_stats_as_nested_dict(device.index)
+    allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]["current"]
+    room = min(free + reserved, int(total * _fraction(backend, device.index)))
+    outside = total - free - reserved
+    return Memory(total, room, allocated["current"], reserved, allocated["peak"], outside)
+
+
+def is_tight(devices: Iterable[torch.device]) -> bool:
+    """Say whether a step that has fitted so far could plausibly stop fitting. Unknown means yes."""
+    found = [memory(device) for device in accelerators(devices) or [torch.device("cpu")]]
+    return any(each is None or each.room < 1.5 * each.peak for each in found)
+
+
+def is_fragmented() -> bool:
+    """Say whether much memory is reserved but unused. Ask while a failed attempt is still alive."""
+    found = [each for device in in_use() if (each := memory(device))]
+    return any(each.reserved - each.allocated > 0.1 * each.reserved for each in found)
+
+
+def neighbours(device: torch.device) -> str | None:
+    """Name whoever else holds a real share of ``device``, or return None if nobody does."""
+    found = memory(device)
+    if found is None or not found.outside:
+        return None
+    pids = None
+    if device.type == "cuda":
+        pids = _nvml.other_processes(str(torch.cuda.get_device_properties(device).uuid))
+    if pids:
+        return f"another process (pid {', '.join(map(str, pids))})"
+    return "another process" if pids is None and found.outside > _OWN_OVERHEAD else None
+
+
+def free_cache(*, collect: bool = False) -> None:
+    """Hand unused memory back. ``collect`` also hunts reference cycles, which takes 100 ms."""
+    if collect:
+        gc.collect()
+    torch.clear_autocast_cache()
+    for name in {device.type for device in in_use()}:
+        getattr(torch, name).empty_cache()
+
+
+def generator_state(device: torch.device) -> torch.Tensor:
+    state: torch.Tensor = getattr(torch, device.type).get_rng_state(device)
+    return state
+
+
+def set_generator_state(device: torch.device, state: torch.Tensor) -> None:
+    getattr(torch, device.type).set_rng_state(state, device)
+
+
+def uses_tf32(devices: Iterable[torch.device]) -> bool:
+    """Say whether float32 operations may round to ten bits, as cuDNN's do by default."""
+    return any(
+        device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+        for device in devices
+    )
+
+
+def _fraction(backend: Any, index: int) -> float:
+    if hasattr(backend, "get_per_process_memory_fraction"):
+        return float(backend.get_per_process_memory_fraction(index))
+    return _limits.get(index, 1.0) if backend is torch.cuda else 1.0
+
+
+_limits: dict[int, float] = {}  # older PyTorch cannot read back the fraction that we set
+
+
+@contextmanager
+def limited(size: int) -> Iterator[None]:
+    """Hold this process to ``size`` bytes: of the current CUDA card, or else of a rehearsed one."""
+    if not torch.cuda.is_available():
+        with _rehearsal.Card(size):
+            yield
+        return
+    index = torch.cuda.current_device()
+    before = _fraction(torch.cuda, index)
+    try:
+        _set_fraction(index, min(size / torch.cuda.mem_get_info(index)[1], 1.0))
+        torch.cuda.empty_cache()  # the limit is checked only when the cache has to grow
+        yield
+    finally:
+        _set_fraction(index, before)
+
+
+def _set_fraction(index: int, fraction: float) -> None:
+    torch.cuda.set_per_process_memory_fraction(fraction, index)
+    _limits[index] = fraction
+
+
+@contextmanager
+def measured() -> Iterator[list[int]]:
+    """Measure the block's peak as `limited` would count it. The yielded list receives it."""
+    peak: list[int] = []
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        yield peak
+        peak.append(torch.cuda.max_memory_reserved())
+    else:
+        with _rehearsal.Card(2**62) as card:
+            yield peak
+        peak.append(card.peak)

@@ -1,0 +1,83 @@
+"""Our exceptions, and the reading of other people's."""
+
+import os
+import sys
+from dataclasses import dataclass
+from types import FrameType
+
+import torch
+
+from ._kinds import Kind, classify
+
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What is kept of an out-of-memory error. The exception itself would pin its frames' tensors."""
+
+    kind: Kind
+    first_line: str
+
+
+class OOMGuardError(torch.OutOfMemoryError):
+    """Memory ran out and the guard could not carry on without changing the result.
+
+    The message starts with the first line of the original error, so handlers that look for
+    "out of memory" still match.
+    """
+
+    __module__ = "oomguard"
+    _failure: Failure | None = None  # set when a smaller plan could still help
+
+
+class ApproximateStepWarning(UserWarning):
+    """A step differs from the one a bigger device would have given. ``exact=True`` forbids it."""
+
+    __module__ = "oomguard"
+
+
+def recognise(error: BaseException) -> Failure | None:
+    """Describe ``error`` if freeing memory might cure it. None means: let it through untouched."""
+    if isinstance(error, OOMGuardError) or not isinstance(error, RuntimeError):
+        return None
+    inner = getattr(error, "inner_exception", None)  # torch.compile keeps its cause here
+    if isinstance(inner, BaseException):
+        return recognise(inner)
+    message = str(error).strip()
+    typed = isinstance(error, torch.OutOfMemoryError)
+    kind = classify(message, default=Kind.DEVICE_OOM if typed else Kind.OTHER)
+    # Of the host's shortages, only that of PyTorch's own allocator is about our tensors.
+    ours = kind is Kind.HOST_OOM and "DefaultCPUAllocator" in message
+    if kind not in (Kind.DEVICE_OOM, Kind.MAYBE_OOM) and not ours:
+        return None
+    lines = message.splitlines() or ["out of memory"]
+    # DataParallel and TorchScript put a line of their own ahead of the original's.
+    return Failure(kind, next((line for line in lines if classify(line) is kind), lines[0]))
+
+
+def failure_of(error: BaseException) -> Failure | None:
+    """Like `recognise`, but also see the shortage behind an operation that was given up on."""
+    return error._failure if isinstance(error, OOMGuardError) else recognise(error)
+
+
+def guard_error(failure: Failure | None, verdict: str, *details: str) -> OOMGuardError:
+    """Build the final error: the original's first line, our verdict, then evidence and advice."""
+    first = (
+        failure.first_line if failure else "The step was rearranged after an out of memory error."
+    )
+    error = OOMGuardError("\n".join([first, f"oomguard: {verdict}", *(f"  {d}" for d in details)]))
+    error._failure = failure
+    return error
+
+
+def user_frame() -> tuple[int, str]:
+    """Return the nearest line outside oomguard and PyTorch: the caller's stacklevel, and a name."""
+    frame: FrameType | None = sys._getframe(1)
+    level = 1
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(_LIBRARIES) and os.path.basename(file) != "contextlib.py":
+            return level, f"{os.path.basename(file)}:{frame.f_lineno}"
+        frame, level = frame.f_back, level + 1
+    return 1, ""

@@ -1,0 +1,1 @@
+"""The guard: it catches model calls and the operations around them."""

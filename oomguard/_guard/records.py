@@ -1,0 +1,123 @@
+"""What has been learned about each model. It outlives the block, and is not kept on the model."""
+
+import sys
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .. import _torch_private as private
+from .._ambient import autocast_settings
+from .._planner import History, Plan
+from .._plans.call import Call
+from .._plans.probe import Verdict
+from .._tree import Tree
+
+_MOST_KINDS = 32
+_MOST_VERDICTS = 8
+
+
+@dataclass(eq=False)
+class Record:
+    """One model, in one mode, on one kind of input."""
+
+    history: History = field(default_factory=History)
+    round: int = -1  # the last one in which it was called
+    steps: int = 0
+    watched: bool = False  # a forward has been seen from end to end
+    runs_once: str | None = None  # what the forward does that must not be repeated
+    leaks: bool = False
+    tried_freeing: bool = False
+    unsafe_blocks: set[int] = field(default_factory=set)
+    announced: set[Plan | str] = field(default_factory=set)
+    samples: int | None = None
+    _verdicts: dict[Hashable, tuple[Verdict, int, int]] = field(default_factory=dict)
+
+    def verdict(self, call: Call, settings: Hashable) -> Verdict | None:
+        """Return the verdict on splitting, unless it is old or was reached on a smaller batch."""
+        verdict, since, checked = self._verdicts.get(settings, (None, 0, 0))
+        if verdict is None or self.steps - since > verdict.lasts:
+            return None
+        if verdict.recipe is None:
+            # Where no batch was found, there may have been one sample only.
+            return verdict if verdict.found_batch or call.load <= checked else None
+        samples = verdict.recipe.layout.size(call.tree)
+        return verdict if samples is not None and samples <= checked else None
+
+    def keep_verdict(self, call: Call, settings: Hashable, verdict: Verdict) -> None:
+        checked = (verdict.recipe.layout.size(call.tree) or 0) if verdict.recipe else call.load
+        remember(self._verdicts, settings, (verdict, self.steps, checked), _MOST_VERDICTS)
+
+    def refuse_splitting(self, settings: Hashable, reason: str) -> None:
+        self._verdicts[settings] = Verdict(reason=reason, lasts=sys.maxsize), self.steps, 0
+
+
+@dataclass
+class _Model:
+    records: dict[Hashable, Record] = field(default_factory=dict)
+    warned: set[str] = field(default_factory=set)
+
+
+_models = WeakIdKeyDictionary()
+
+
+def record_for(call: Call) -> Record:
+    records = _known(call.model).records
+    dtype = call.weights.all[0].dtype
+    mode = call.model.training, call.has_graph, dtype, autocast_settings(call.devices)
+    kind = mode, frozenset(call.devices), kind_of(call.tree)
+    return remember(records, kind, records.get(kind) or Record(), _MOST_KINDS)
+
+
+def first_time(model: nn.Module, reason: str) -> bool:
+    """Say whether the user has yet to be warned of ``reason``, and assume that they now will be."""
+    warned = _known(model).warned
+    new = reason not in warned
+    warned.add(reason)
+    return new
+
+
+def kind_of(tree: Tree) -> Hashable:
+    """Describe some arguments without their sizes, which include the lengths of lists."""
+    return frozenset(
+        (path[:2], leaf.dtype, leaf.dim()) if isinstance(leaf, Tensor) else (path[:2], type(leaf))
+        for path, leaf in tree.leaves.items()
+    )
+
+
+def settings_of(call: Call) -> Hashable:
+    """Describe the switches that could change whether a model mixes its samples."""
+    own = [(p, _switch(leaf)) for p, leaf in call.tree.leaves.items() if len(p) == 2]
+    flags = [
+        (
+            *(value for value in vars(m).values() if type(value) is bool),
+            *map(len, private.forward_hooks(m)),
+        )
+        for m in call.modules
+    ]
+    needs_grad = [tensor.requires_grad for tensor in call.weights.all]
+    return tuple(own), tuple(flags), tuple(needs_grad), any(t.requires_grad for t in call.inputs)
+
+
+def _switch(value: Any) -> Hashable:
+    if isinstance(value, int | float):
+        return value == 0, value == 1
+    return value if isinstance(value, str) else None
+
+
+def _known(model: nn.Module) -> _Model:
+    if model not in _models:
+        _models[model] = _Model()
+    known: _Model = _models[model]
+    return known
+
+
+def remember(table: dict[Any, Any], key: Hashable, value: Any, most: int) -> Any:
+    """Store ``value`` as the newest entry, and forget the oldest if there are too many."""
+    table.pop(key, None)
+    table[key] = value
+    if len(table) > most:
+        del table[next(iter(table))]
+    return value

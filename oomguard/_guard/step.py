@@ -1,0 +1,205 @@
+"""The state of the step that a thread is in, and everything that the user is told about it."""
+
+import itertools
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from .. import _device, _events
+from .._errors import (
+    ApproximateStepWarning,
+    Failure,
+    OOMGuardError,
+    guard_error,
+    recognise,
+    user_frame,
+)
+from .._kinds import Kind
+from .._ops.evict import Graphs
+from .._options import Options
+from .._planner import Plan
+from .._sizes import format_size
+from .records import Record, first_time
+
+_CALM = 50  # steps after which a roomy device needs no operation-by-operation cover
+_POLL = 0.25  # seconds
+_numbers = itertools.count(1)
+_rounds = itertools.count()
+
+
+class Observer(Protocol):
+    """Someone who can cut the batch further out than the model call, as `accumulate` can."""
+
+    def wrapper_called(self, wrapper: nn.Module) -> None: ...
+
+    def model_called(self, recovery: Any) -> None: ...
+
+    def about_to_split(self, failure: Failure | None) -> None: ...
+
+
+class Step:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.observer: Observer | None = None
+        self.graphs = Graphs()
+        self.phase: str | None = None
+        self.in_optimizer = False
+        self.attempting = False  # a failure now is answered with another plan
+        self._calls: dict[Record, tuple[Plan, int]] = {}
+        self._devices: set[torch.device] = set()
+        self.begin()
+
+    def begin(self) -> None:
+        self.number = next(_numbers)
+        self.round = next(_rounds)  # a round ends with each backward
+        self.optimizer_stepped = False
+        self._backward_ran = False
+        self._waited = 0.0
+        self._rescue_reported = False
+        self._calls = {r: call for r, call in self._calls.items() if r.round >= self.round - 4}
+
+    @contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        before, self.phase = self.phase, phase
+        try:
+            yield
+        finally:
+            self.phase = before
+            if phase == "backward":
+                self.round, self._backward_ran = next(_rounds), True
+
+    def add_call(self, record: Record, plan: Plan, load: int, devices: set[torch.device]) -> None:
+        """Note a call whose graph now takes up memory."""
+        self._calls[record] = plan, load
+        self._devices |= devices
+
+    def is_armed(self) -> bool:
+        """Say whether operations that only a dispatch mode can see are worth its cost."""
+        if not self._calls or any(record.history.calm < _CALM for record in self._calls):
+            return True
+        return _device.is_tight(self._devices)
+
+    def blame_calls(self) -> None:
+        """Have the calls whose graphs had to be evicted use a smaller plan next time."""
+        for record, (plan, load) in self._calls.items():
+            record.history.failed(plan, load, late=True)
+
+    def rescued(self, freed: int) -> None:
+        if freed:
+            self.blame_calls()
+        if self._rescue_reported:
+            return
+        self._rescue_reported = True
+        done = (
+            f"moved {format_size(freed)} of saved tensors off the device"
+            if freed
+            else "freed memory"
+        )
+        # A rescue that recurs under the same plans is no news.
+        news = [(record, f"rescued under {plan}") for record, (plan, _) in self._calls.items()]
+        log = not news or any(item not in record.announced for record, item in news)
+        for record, item in news:
+            record.announced.add(item)
+        message = f"out of memory in {self.where()}; {done} and retried the operation (exact)."
+        self.report("recovered", message, log=log, where=self.place, plan="retry")
+
+    def waits(self) -> Iterator[None]:
+        """Yield whenever another process has given memory back, until the step's time is up."""
+        for device in _device.in_use():
+            holder, before = _device.neighbours(device), _device.memory(device)
+            if holder is None or before is None or self._waited >= self.options.wait:
+                continue
+            held, left = format_size(before.outside), self.options.wait - self._waited
+            self.report(
+                "waiting", f"{holder} holds about {held} of {device}; waiting up to {left:.0f} s."
+            )
+            while self._waited < self.options.wait:
+                began = time.monotonic()
+                time.sleep(min(_POLL, self.options.wait - self._waited))
+                self._waited += max(time.monotonic() - began, 1e-3)
+                now = _device.memory(device)
+                if now is not None and now.room > before.room + before.total // 100:
+                    before = now
+                    yield
+
+    @property
+    def place(self) -> str:
+        return self.phase or ("optimizer.step()" if self.in_optimizer else "the step")
+
+    def where(self) -> str:
+        line = user_frame()[1].encode("ascii", "backslashreplace").decode()
+        return f"{self.place} ({line})" if line else self.place
+
+    @staticmethod
+    def unhandled(error: BaseException) -> Failure | None:
+        """Describe an error that is leaving the guard, if it is certainly about memory."""
+        failure = recognise(error)
+        return None if failure is None or failure.kind is Kind.MAYBE_OOM else failure
+
+    def give_up(self, failure: Failure | None, verdict: str, *evidence: str) -> OOMGuardError:
+        """Return the final error: the verdict, the evidence, the state of things, and advice."""
+        details = [f"Memory ran out in {self.where()}.", *evidence]
+        advice = (
+            "Use smaller samples or a smaller model, mixed precision, or a card with more memory."
+        )
+        if self.place == "optimizer.step()":
+            advice = (
+                "No plan shrinks the optimizer: use one with less state, or freeze some layers."
+            )
+        if self.graphs.no_room:
+            details.append(f"Saved tensors could not be offloaded: {self.graphs.no_room}.")
+        for device in _device.in_use():
+            if holder := _device.neighbours(device):
+                details.append(
+                    f"On {device}, {holder} kept memory through a {self._waited:.0f} s wait."
+                )
+                advice = "Stop that process, choose another card, or raise wait=."
+        error = guard_error(failure, verdict, *details, self._state(), advice)
+        if not self.attempting:
+            self.report("failed", verdict, log=False, where=self.place)
+            self.in_optimizer = False
+        return error
+
+    def _state(self) -> str:
+        if self.place == "optimizer.step()":
+            return "The weights may be partly updated: do not step again, but load a checkpoint."
+        weights = "The optimizer has not stepped, so the weights are unchanged"
+        if self.optimizer_stepped:
+            weights = "An optimizer has already stepped"
+        if self.phase == "backward":
+            return f"{weights}. The gradients are incomplete: zero them before the next step."
+        if self._backward_ran:
+            return f"{weights}. The gradients hold what backward has added so far."
+        return f"{weights}. Earlier gradients are intact."
+
+    def warn_approximate(self, model: nn.Module, reason: str, message: str) -> None:
+        if first_time(model, reason):
+            warning = ApproximateStepWarning(f"oomguard: {message} exact=True forbids this.")
+            warnings.warn(warning, stacklevel=user_frame()[0])
+
+    def report(self, kind: Any, message: str, *, log: bool = True, **fields: Any) -> None:
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        rank = torch.distributed.get_rank() if distributed else None
+        event = _events.Event(kind, self.number, message, rank=rank, **fields)
+        _events.record(event, log=log)
+        if self.options.on_event is not None:
+            self.options.on_event(event)
+
+
+def describe(plan: Plan, samples: int | None) -> str:
+    """Say what a plan does, in words that can follow "running"."""
+    text = "the whole batch"
+    if plan.pieces > 1 and samples:
+        size = -(-samples // plan.pieces)
+        text = (
+            f"{samples} samples as {plan.pieces} x {'up to ' * bool(samples % plan.pieces)}{size}"
+        )
+    extras = ["recomputing activations"] * plan.recompute + [
+        "offloading activations"
+    ] * plan.offload
+    return ", ".join([text, " and ".join(extras)]) if extras else text

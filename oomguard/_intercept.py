@@ -1,0 +1,52 @@
+"""Route module calls to a handler, per thread.
+
+``nn.Module.__call__`` is replaced once and stays replaced: swapping it for each block would slow
+small steps. With no handler it only passes the call on.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+Handler = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _Local(threading.local):
+    handler: Handler | None = None
+
+
+_local = _Local()
+_original = nn.Module.__call__
+_patched = False
+
+
+def _module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or _local.handler is None:
+        return _original(module, *args, **kwargs)
+    return _local.handler(module, args, kwargs)
+
+
+def call_plainly(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call ``module`` past the handler. Its submodules still meet it."""
+    return _original(module, *args, **kwargs)
+
+
+def current() -> Handler | None:
+    return _local.handler
+
+
+@contextmanager
+def handling(handler: Handler | None) -> Iterator[None]:
+    global _original, _patched
+    if not _patched:
+        _original, _patched = nn.Module.__call__, True
+        nn.Module.__call__ = _module_call  # type: ignore[method-assign,assignment]
+    before, _local.handler = _local.handler, handler
+    try:
+        yield
+    finally:
+        _local.handler = before

@@ -1,0 +1,42 @@
+"""The guard's options, checked once for every way in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from ._events import Event
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    exact: bool = False
+    micro_batch: int | None = None
+    min_micro_batch: int = 1
+    batch_dim: int | None = None
+    wait: float = 60.0
+    on_event: Callable[[Event], object] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.exact, bool):
+            raise TypeError(f"exact must be True or False, not {self.exact!a}")
+        _check_number("min_micro_batch", self.min_micro_batch, Integral, least=1)
+        _check_number("wait", self.wait, Real, least=0)
+        if self.batch_dim is not None:
+            _check_number("batch_dim", self.batch_dim, Integral, least=0)
+        if self.micro_batch is not None:
+            _check_number("micro_batch", self.micro_batch, Integral, least=1)
+            if self.micro_batch < self.min_micro_batch:
+                raise ValueError(
+                    f"micro_batch ({self.micro_batch}) must not be below "
+                    f"min_micro_batch ({self.min_micro_batch})"
+                )
+        if self.on_event is not None and not callable(self.on_event):
+            raise TypeError(f"on_event must be a function of one event, not {self.on_event!a}")
+
+
+def _check_number(name: str, value: float, kind: type, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind):
+        what = "a whole number" if kind is Integral else "a number"
+        raise TypeError(f"{name} must be {what}, not {value!a}")
+    if not value >= least:
+        raise ValueError(f"{name} must be {least} or more, not {value!a}")

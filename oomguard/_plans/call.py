@@ -1,0 +1,117 @@
+"""One call of a model, and the means to begin it again."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch_private as private
+from .._ambient import Random
+from .._snapshot import Edits, Snapshot
+from .._tree import flatten
+
+
+class Unfit(Exception):
+    """A plan does not suit this model. The message completes "The model ..."."""
+
+
+class Irreversible(Unfit):
+    """The forward was about to do something that must not happen twice."""
+
+
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """Like ``model.modules()``, without building each one's name."""
+    found, seen = [model], {id(model)}
+    for module in found:
+        for child in private.children(module).values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+class Weights:
+    """The parameters of some modules, as they are now, and the means to swap them."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules = modules
+        self._slots = [
+            (table, name, tensor, tensor.requires_grad)
+            for table in map(private.parameters, modules)
+            for name, tensor in table.items()
+            if tensor is not None
+        ]
+        self.all = list({id(slot[2]): slot[2] for slot in self._slots}.values())
+        self.trainable = [tensor for tensor in self.all if tensor.requires_grad]
+
+    def stand_ins(self) -> list[Tensor]:
+        """Return a new leaf for each trainable parameter: same data, no gradient, no hooks."""
+        return [_stand_in(tensor, True) for tensor in self.trainable]
+
+    @contextmanager
+    def swapped(self, stand_ins: list[Tensor] | None = None) -> Iterator[None]:
+        """Put in ``stand_ins`` for the trainable parameters, and the others as they were then."""
+        chosen = dict(zip(map(id, self.trainable), stand_ins or (), strict=False))
+        before = [(table, name, table[name]) for table, name, _, _ in self._slots]
+        try:
+            for table, name, tensor, trainable in self._slots:
+                if id(tensor) not in chosen and tensor.requires_grad != trainable:
+                    chosen[id(tensor)] = _stand_in(tensor, trainable)
+                if table[name] is not chosen.get(id(tensor), tensor):
+                    table[name] = chosen.get(id(tensor), tensor)
+            self._refresh()
+            yield
+        finally:
+            for table, name, tensor in before:
+                if table[name] is not tensor:
+                    table[name] = tensor
+            self._refresh()
+
+    def _refresh(self) -> None:
+        for module in self._modules:
+            if isinstance(module, nn.RNNBase):
+                private.refresh_rnn(module)
+
+
+def _stand_in(tensor: Tensor, trainable: bool) -> Tensor:
+    stand_in = nn.Parameter(private.alias(tensor), trainable)
+    vars(stand_in).update(vars(tensor))
+    return stand_in
+
+
+class Call:
+    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.model, self.args, self.kwargs = model, args, kwargs
+        self.name = ascii(type(model).__name__).strip("'")
+        self.modules = modules_of(model)
+        self.weights = Weights(self.modules)
+        self.tree = flatten((args, kwargs))
+        self.inputs = list(self.tree.tensors().values())
+        self.load = max(sum(tensor.numel() for tensor in self.inputs), 1)
+        self.devices = {tensor.device for tensor in (*self.inputs, *self.weights.all)}
+        needs_grad = self.weights.trainable or any(t.requires_grad for t in self.inputs)
+        self.has_graph = torch.is_grad_enabled() and bool(needs_grad)
+
+    @cached_property
+    def batch_norms(self) -> list[Any]:
+        """The BatchNorm layers that will use this batch's own statistics."""
+        norms = (module for module in self.modules if isinstance(module, private.BatchNorm))
+        return [norm for norm in norms if norm.training or norm.running_mean is None]
+
+
+class Start:
+    """Everything as it was before a call."""
+
+    def __init__(self, call: Call) -> None:
+        self.state = Snapshot(call.modules)
+        self._containers = Snapshot((), (*call.args, *call.kwargs.values()))
+        self.random = Random(call.devices)
+        self.edits = Edits((*call.weights.all, *self.state.uncopied, *call.inputs))
+
+    def restore(self, *, everything: bool = False) -> None:
+        self.state.restore(everything=everything)
+        self._containers.restore()
+        self.random.restore()

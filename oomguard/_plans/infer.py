@@ -1,0 +1,93 @@
+"""From trial runs on a few samples and on their pieces, work out how results and state combine."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from .._tree import Leaves, Path, Tree
+from .call import Unfit
+from .compare import close, is_inexact
+from .join import Joining, Mixes, Reduced, Rows, Rule, Shared
+from .scalars import Divisors, growing_terms, piece_weights
+
+Key = tuple[int, Any]  # of an entry in a snapshot
+
+
+@dataclass
+class Run:
+    """What one trial gave. Its tensors are copies."""
+
+    window: range
+    result: Tree
+    divisors: dict[Path, Divisors]
+    from_inputs: set[Path] = field(default_factory=set)
+    state: dict[Key, tuple[Any, Leaves]] = field(default_factory=dict)
+    draws: int = 0
+
+
+def infer_joining(whole: Run, pieces: list[Run], tolerance: float) -> Joining:
+    """Guess the rules from shapes and divisors. The caller still has to compare the values."""
+    runs = [whole, *pieces]
+    lists = [run.result.lists() for run in runs]
+    per_sample: set[Path] = set()
+    for path in lists[0]:
+        lengths = [len(found[path].children) if path in found else None for found in lists]
+        nested = any(path[:length] in per_sample for length in range(len(path)))
+        if not nested and lengths == [len(run.window) for run in runs]:
+            per_sample.add(path)
+    joining = Joining({}, frozenset(per_sample), tolerance)
+    for path in whole.result.leaves:
+        if not joining.in_list(path):
+            if any(path not in piece.result.leaves for piece in pieces):
+                raise Unfit("returns results whose structure depends on the samples")
+            joining.rules[path] = _rule(path, whole, pieces)
+    return joining
+
+
+def _rule(path: Path, whole: Run, pieces: list[Run]) -> Rule:
+    leaf, parts = whole.result.leaves[path], [piece.result.leaves[path] for piece in pieces]
+    if not all(isinstance(each, Tensor) for each in (leaf, *parts)):
+        return Shared()
+    if is_inexact(leaf) and leaf.isnan().any():
+        raise Unfit("gave NaN on the samples that were checked")
+    for dim, size in enumerate(leaf.shape):
+        each, rest = divmod(size, len(whole.window))
+        shapes = [(*leaf.shape[:dim], each * len(p.window), *leaf.shape[dim + 1 :]) for p in pieces]
+        if each and not rest and shapes == [tuple(part.shape) for part in parts]:
+            return Rows(dim, each)
+    if any(part.shape != leaf.shape for part in parts):
+        raise Mixes("returns results whose shape depends on the whole batch")
+    if path not in whole.from_inputs or not whole.divisors[path]:
+        return Shared()
+    divisors = [piece.divisors[path] for piece in pieces]
+    growing = growing_terms(whole.divisors[path], divisors)
+    if growing is None:
+        raise Mixes("returns a value that is neither a sum nor a mean over the batch")
+    return Reduced(growing if piece_weights(growing, divisors) else None)
+
+
+def infer_tallies(whole: Run, pieces: list[Run], tolerance: float) -> list[Key]:
+    """Return the counters that add up over the pieces. Any other change must be the same in each."""
+    if sum(piece.draws for piece in pieces) != whole.draws:
+        raise Unfit("shares one random draw among the samples of a batch")
+    tallies = []
+    for key in {key: None for run in (whole, *pieces) for key in run.state}:
+        if any(key not in run.state for run in (whole, *pieces)):
+            raise Unfit(f"updates {key[1]!a} from the batch")
+        (old, new), parts = whole.state[key], [piece.state[key][1] for piece in pieces]
+        if all(_same(part, new, tolerance) for part in parts):
+            continue
+        counts = [old, *(leaves.get(()) for leaves in (new, *parts))]
+        if any(type(count) is not int for count in counts):
+            raise Unfit(f"updates {key[1]!a} from the batch")
+        if sum(count - old for count in counts[2:]) != counts[1] - old:
+            raise Unfit(f"updates {key[1]!a} from the batch")
+        tallies.append(key)
+    return tallies
+
+
+def _same(first: Leaves, second: Leaves, tolerance: float) -> bool:
+    return first.keys() == second.keys() and all(
+        close(first[k], second[k], tolerance) for k in first
+    )

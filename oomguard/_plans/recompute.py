@@ -1,0 +1,235 @@
+"""Let go of what a model's blocks save for backward, and run them again when backward needs it.
+
+This is non-reentrant checkpointing with three differences. A block runs again from its old state,
+so BatchNorm moves once. Blocks that feed each other form one segment, which stores one input, so
+a flat stack of layers benefits too. And nothing is let go until the block has been seen to be safe.
+"""
+
+import math
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _intercept
+from .. import _torch_private as private
+from .._ambient import Ambient
+from .._ops.evict import Graphs, Saved
+from .._snapshot import Edits, Snapshot
+from .._tree import Path, Tree, flatten
+from .call import Unfit, Weights, modules_of
+from .compare import Fingerprint, unrepeatable
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+class Redo(Unfit):
+    """Some blocks turned out to be unsafe. They have been noted, so the plan can be tried again."""
+
+
+class _Slot:
+    """What autograd holds in place of one saved tensor."""
+
+    __slots__ = ("__weakref__", "link", "saved", "segment")
+
+    def __init__(self, saved: Saved, link: int) -> None:
+        self.saved: Saved | None = saved
+        self.segment: _Segment | None = None
+        self.link = link
+
+    def get(self) -> Tensor:
+        if self.saved is None and self.segment is not None:
+            self.segment.replay(self.link)
+        assert self.saved is not None
+        saved = self.saved
+        if self.segment is not None:
+            self.saved = None
+        return saved.get()
+
+
+@dataclass
+class _Link:
+    """One block's call, as needed to make it again."""
+
+    module: nn.Module
+    template: Tree
+    stored: dict[Path, tuple[Saved, bool]]
+    chained: list[Path]  # arguments that are the previous link's result
+    state: Snapshot
+    weights: Weights
+    edits: Edits
+    ambient: Ambient
+    slots: list[weakref.ref[_Slot]]
+    fingerprint: Fingerprint | None = None
+
+
+class _Segment:
+    def __init__(self, graphs: Graphs) -> None:
+        self._graphs = graphs
+        self.links: list[_Link] = []
+        self.layers = 0
+
+    def replay(self, last: int) -> None:
+        """Fill the slots of the links up to ``last``."""
+        previous = None
+        for link in self.links[: last + 1]:
+            previous = self._replay_link(link, previous)
+
+    def _replay_link(self, link: _Link, previous: Any) -> Any:
+        name = type(link.module).__name__
+        if link.edits.seen():
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a weight of {name} changed between forward and backward."
+            )
+        leaves = link.template.leaves | dict.fromkeys(link.chained, previous)
+        for path, (saved, requires_grad) in link.stored.items():
+            leaves[path] = saved.get().detach().requires_grad_(requires_grad)
+        found: list[Saved] = []
+
+        def pack(tensor: Tensor) -> Saved:
+            found.append(self._graphs.save(tensor))
+            return found[-1]
+
+        with (
+            _intercept.handling(None),
+            link.state.again(),
+            link.weights.swapped(),
+            link.ambient.again(),
+            torch.autograd.graph.saved_tensors_hooks(pack, Saved.get),
+        ):
+            result = _intercept.call_plainly(link.module, *link.template.build(leaves))
+        assert link.fingerprint is not None
+        link.fingerprint.check(_fingerprint(result), name, link.ambient.coarsest())
+        if len(found) != len(link.slots):
+            raise unrepeatable(name)
+        for reference, saved in zip(link.slots, found, strict=True):
+            if slot := reference():
+                slot.saved = saved
+        found.clear()  # the replayed graph holds on to pack
+        return result
+
+
+def _fingerprint(result: Any) -> Fingerprint:
+    return Fingerprint(flatten(result).tensors().values())
+
+
+class Recompute:
+    """Handles the module calls inside one forward. ``avoid`` collects the blocks that are unsafe."""
+
+    def __init__(self, model: nn.Module, graphs: Graphs, avoid: set[int], offload: bool) -> None:
+        self._graphs, self._avoid, self._offload = graphs, avoid, offload
+        self._layers, self._longest = _blocks(model)
+        self._segments: list[weakref.ref[_Segment]] = []
+        self._open: _Segment | None = None
+        self._last: tuple[weakref.ref[Tensor], int] | None = None
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (
+            id(module) in self._layers
+            and id(module) not in self._avoid
+            and torch.is_grad_enabled()
+            and private.saved_hooks_are_free()  # else the model checkpoints this part itself
+            and not private.is_transforming()
+            and not (tree := flatten((args, kwargs))).opaque()
+        ):
+            with _intercept.handling(None):
+                return self._run_block(module, args, kwargs, tree)
+        return _intercept.call_plainly(module, args, kwargs)
+
+    def finish(self) -> None:
+        """Raise `Redo` if the forward went on to edit an input that a block needs again."""
+        self._open = None
+        links = [link for ref in self._segments if (segment := ref()) for link in segment.links]
+        spoiled = {id(k.module) for k in links if any(s.edited for s, _ in k.stored.values())}
+        if spoiled:
+            self._avoid |= spoiled
+            raise Redo("edits the input of a block afterwards")
+
+    def _run_block(self, module: nn.Module, args: Any, kwargs: Any, tree: Tree) -> Any:
+        segment, link = self._prepare(module, tree)
+        slots: list[_Slot] = []
+        graphs, position = self._graphs, len(segment.links)
+
+        def pack(tensor: Tensor) -> _Slot:
+            slots.append(_Slot(graphs.save(tensor), position))
+            return slots[-1]
+
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(pack, _Slot.get):
+                result = _intercept.call_plainly(module, args, kwargs)
+            self._open, self._last = None, None
+            if not link.edits.seen() and not any(saved.edited for saved, _ in link.stored.values()):
+                link.fingerprint = _fingerprint(result)
+                link.slots = [weakref.ref(slot) for slot in slots]
+                segment.links.append(link)
+                for slot in slots:
+                    slot.saved, slot.segment = None, segment
+                if isinstance(result, Tensor):
+                    self._open, self._last = segment, (weakref.ref(result), private.version(result))
+        finally:
+            slots.clear()  # the graph holds on to pack
+        if self._offload:
+            graphs.sweep()
+        return result
+
+    def _prepare(self, module: nn.Module, tree: Tree) -> tuple[_Segment, _Link]:
+        tensors, segment, chained = tree.tensors(), self._open, []
+        layers = self._layers[id(module)]
+        if segment and self._last and segment.layers + layers <= self._longest:
+            last, version = self._last[0](), self._last[1]
+            chained = [p for p, t in tensors.items() if t is last and private.version(t) == version]
+        if segment is None or not chained:
+            segment = _Segment(self._graphs)
+            self._segments.append(weakref.ref(segment))
+        segment.layers += layers
+        modules = modules_of(module)
+        weights = Weights(modules)
+        return segment, _Link(
+            module,
+            Tree(tree.root, tree.leaves | dict.fromkeys(tensors)),
+            {
+                p: (self._graphs.save(t), t.requires_grad)
+                for p, t in tensors.items()
+                if p not in chained
+            },
+            chained,
+            Snapshot(modules),
+            weights,
+            Edits(weights.trainable),
+            Ambient({tensor.device for tensor in (*tensors.values(), *weights.all)}),
+            [],
+        )
+
+
+def can_recompute(model: nn.Module) -> bool:
+    return not isinstance(model, torch.jit.ScriptModule) and len(_blocks(model)[0]) > 1
+
+
+def _blocks(model: nn.Module) -> tuple[dict[int, int], int]:
+    """Return the layers in each module that may be a block, and the most that a segment takes.
+
+    A block's own submodules are listed too. They get their turn when it cannot be one.
+    """
+    modules = modules_of(model)
+    layers = {id(m): sum(not private.children(each) for each in modules_of(m)) for m in modules}
+    total = layers[id(model)]
+    # Segments of about the square root of the depth keep the least in memory.
+    longest = max(2, round(math.sqrt(total)))
+    blocks = {id(m) for m in modules[1:] if layers[id(m)] <= longest}
+    for stack in modules:  # the repeated units of a shallow model are larger than that
+        if isinstance(stack, _CONTAINERS):
+            units = (unit for unit in stack.children() if 2 * layers[id(unit)] <= total)
+            blocks.update(id(unit) for unit in units if not any(map(_is_stack, modules_of(unit))))
+    # cuDNN keeps the state of an RNN's dropout where it cannot be rewound.
+    stuck = {id(m) for m in modules if isinstance(m, nn.RNNBase) and m.dropout and m.training}
+    if stuck and any(weight.is_cuda for weight in model.parameters()):
+        blocks -= {id(m) for m in modules if not stuck.isdisjoint(map(id, modules_of(m)))}
+    return {key: layers[key] for key in blocks}, longest
+
+
+def _is_stack(module: nn.Module) -> bool:
+    units = [child for child in module.children() if private.children(child)]
+    return isinstance(module, _CONTAINERS) and len(units) > 1

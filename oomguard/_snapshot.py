@@ -1,0 +1,300 @@
+"""Remember the state that a forward may change, so that it can run again from the same start.
+
+That state is each module's attributes and buffers, and whatever its hooks and its ``forward``
+can reach by name: the list that a hook appends features to, say.
+"""
+
+import ctypes
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _torch_private as private
+from ._ambient import generator_saver
+from ._tree import tensors_in
+
+_LARGEST_COPY = 64 * 1024  # bytes. Larger tensors are only checked for edits.
+_LONGEST_COPY = 1024  # items. Longer lists are only cut back, and larger dicts are left alone.
+_PLAIN = frozenset({int, float, bool, str, type(None), type, ModuleType, torch.dtype, torch.device})
+_MISSING: Any = object()
+
+
+class Contents:
+    """The values of one small tensor."""
+
+    __slots__ = ("_alias", "_copy", "tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self._alias = tensor.detach()
+        storage = tensor.untyped_storage()
+        self._copy = _bytes_of(storage) if tensor.is_cpu else storage.clone()
+
+    def changed(self) -> bool:
+        storage = self.tensor.untyped_storage()
+        if storage is not self._alias.untyped_storage() or self.tensor.requires_grad:
+            return True
+        if isinstance(self._copy, bytes):
+            return _bytes_of(storage) != self._copy
+        now, then = (
+            self._alias.new_empty(0, dtype=torch.uint8).set_(s) for s in (storage, self._copy)
+        )
+        return not torch.equal(now, then)
+
+    def restore(self) -> None:
+        """Write the values back, underneath autograd's count of edits."""
+        storage = self._alias.untyped_storage()
+        if self.tensor.grad_fn is not None:
+            self.tensor.detach_()
+        if self.tensor.untyped_storage() is not storage:
+            self.tensor.data = self._alias
+        if not isinstance(self._copy, bytes):
+            storage.copy_(self._copy)
+        elif storage.nbytes() >= len(self._copy) and _bytes_of(storage) != self._copy:
+            ctypes.memmove(storage.data_ptr(), self._copy, len(self._copy))
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> bytes:
+    return ctypes.string_at(storage.data_ptr(), storage.nbytes())
+
+
+class _Table:
+    """The entries of one dict, or of some names in it.
+
+    In a table that is not the model's own, only entries that involve tensors count as state.
+    Rewinding the others would falsify the user's counters and logs.
+    """
+
+    __slots__ = ("_names", "_own", "before", "table")
+
+    def __init__(self, table: Any, own: bool, names: list[str] | None = None) -> None:
+        self.table, self._own, self._names = table, own, names
+        self.before = dict(table) if names is None else {name: table[name] for name in names}
+
+    def retaken(self) -> "_Table":
+        return _Table(self.table, self._own, self._names)
+
+    def changes(self, everything: bool = False) -> Iterator[tuple[Any, Any, Any]]:
+        for key in self._names or {**self.before, **self.table}:
+            old, new = self.before.get(key, _MISSING), self.table.get(key, _MISSING)
+            if new is not old and (everything or self._own or _holds_tensor((old, new))):
+                yield key, old, new
+
+    def restore(self, everything: bool) -> None:
+        for key, old, _ in list(self.changes(everything)):
+            if old is _MISSING:
+                del self.table[key]
+            else:
+                self.table[key] = old
+
+
+class _Items:
+    """The items of one list. As in a foreign table, only changes that involve tensors count."""
+
+    __slots__ = ("_before", "_kept", "items")
+
+    def __init__(self, items: Any) -> None:
+        self.items = items
+        self._kept = max(len(items) - _LONGEST_COPY, 0) if isinstance(items, list) else 0
+        self._before = items[self._kept :] if self._kept else list(items)
+
+    def changed(self) -> bool:
+        now = self.items[self._kept :] if self._kept else list(self.items)
+        old, new = ({id(item): item for item in items} for items in (self._before, now))
+        return _holds_tensor([(old | new)[key] for key in old.keys() ^ new.keys()])
+
+    def restore(self, everything: bool) -> None:
+        if self.changed() or (everything and len(self.items) != self._kept + len(self._before)):
+            while len(self.items) > self._kept:
+                self.items.pop()
+            self.items.extend(self._before)
+
+
+class _Cell:
+    """A closure's variable, dressed as a table with one entry."""
+
+    def __init__(self, cell: CellType, name: str) -> None:
+        self._cell, self._name = cell, name
+
+    def __getitem__(self, name: str) -> Any:
+        return self._cell.cell_contents
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._cell.cell_contents = value
+
+    def get(self, name: str, default: Any) -> Any:
+        return self._cell.cell_contents
+
+
+def _holds_tensor(value: Any) -> bool:
+    return next(tensors_in(value), None) is not None
+
+
+class Snapshot:
+    """The state of some modules at one moment, and of the containers among some arguments."""
+
+    def __init__(self, modules: Iterable[nn.Module], arguments: Iterable[Any] = ()) -> None:
+        modules = list(modules)
+        self._tables: list[_Table] = []
+        self._lists: list[_Items] = []
+        self._contents: list[Contents] = []
+        self._generators: list[tuple[Any, Callable[[], object]]] = []
+        self.uncopied: list[Tensor] = []
+        self._seen = {id(module) for module in modules}
+        self._copying = True
+        with private.unobserved():
+            for module in modules:
+                self._add_module(module)
+            for hooks in private.global_forward_hooks() if modules else ():
+                self._add_all(hooks.values(), 4, False)
+            self._copying = False
+            self._add_all(arguments, 4, True)
+        self._seen.clear()
+
+    def restore(self, *, everything: bool = False) -> None:
+        """Go back to this moment. ``everything`` rewinds the user's counters and logs as well."""
+        with private.unobserved():
+            for holder in (*self._tables, *self._lists):
+                holder.restore(everything)  # type: ignore[attr-defined]
+            for contents in self._contents:
+                contents.restore()
+            for _, rewind in self._generators:
+                rewind()
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """Go back to this moment for a while, and then return to the present."""
+        present = Snapshot(())
+        with private.unobserved():
+            present._tables = [table.retaken() for table in self._tables]
+            present._lists = [_Items(each.items) for each in self._lists]
+            present._contents = [
+                Contents(each.tensor) for each in self._contents if not each.tensor.requires_grad
+            ]
+            present._add_all((source for source, _ in self._generators), 1, False)
+        try:
+            self.restore()
+            yield
+        finally:
+            present.restore()
+
+    def copied_storages(self) -> set[int | None]:
+        return {private.storage_id(part.tensor) for part in self._contents}
+
+    def changes(self) -> dict[tuple[int, Any], tuple[Any, Any]]:
+        """Return what has changed since, as (owner, name) -> (old value or None, new value)."""
+        found: dict[tuple[int, Any], tuple[Any, Any]] = {}
+        for table in self._tables:
+            for key, old, new in table.changes():
+                if key not in private.RNN_CACHES:
+                    found[id(table.table), key] = old, new
+        for part in self._lists:
+            if part.changed():
+                found[id(part.items), "a list"] = None, list(part.items)
+        with private.unobserved():
+            for each in self._contents:
+                if each.changed():
+                    found[id(each.tensor), "a buffer"] = None, each.tensor
+        return found
+
+    def assign(self, key: tuple[int, Any], value: Any) -> None:
+        """Set an entry that `changes` reported."""
+        next(each for each in self._tables if id(each.table) == key[0]).table[key[1]] = value
+
+    def _add_module(self, module: nn.Module) -> None:
+        attributes = vars(module)
+        self._tables.append(_Table(attributes, True))
+        if isinstance(module, torch.jit.ScriptModule):
+            self._add_all(module.buffers(recurse=False), 0, True)
+            return
+        self._add(private.buffers(module), 1, True)
+        for hooks in private.forward_hooks(module):
+            if hooks:
+                self._add(hooks, 5, True)
+        for name in attributes.keys() - private.MODULE_INTERNALS:
+            if type(attributes[name]) not in _PLAIN:
+                self._add(attributes[name], 2, True)
+        if not type(module).__module__.startswith("torch."):
+            self._add(type(module).forward, 3, False)
+
+    def _add_all(self, values: Iterable[Any], depth: int, own: bool) -> None:
+        for value in values:
+            if type(value) not in _PLAIN:
+                self._add(value, depth, own)
+
+    def _add(self, value: Any, depth: int, own: bool) -> None:
+        if id(value) in self._seen:
+            return
+        if isinstance(value, Tensor):
+            self._seen.add(id(value))
+            self._add_tensor(value)
+        elif depth > 0:
+            self._seen.add(id(value))
+            self._add_holder(value, depth - 1, own)
+
+    def _add_tensor(self, tensor: Tensor) -> None:
+        if not self._copying or tensor.is_meta or nn.parameter.is_lazy(tensor):
+            return
+        plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+        if (
+            plain
+            and not tensor.requires_grad
+            and tensor.untyped_storage().nbytes() <= _LARGEST_COPY
+        ):
+            self._contents.append(Contents(tensor))
+        else:
+            self.uncopied.append(tensor)
+
+    def _add_holder(self, value: Any, depth: int, own: bool) -> None:
+        if isinstance(value, dict):
+            if len(value) <= _LONGEST_COPY:
+                self._tables.append(_Table(value, own))
+                self._add_all(list(value.values()), depth, own)
+        elif isinstance(value, list | deque | tuple):
+            if not isinstance(value, tuple):
+                self._lists.append(_Items(value))
+            if len(value) <= 64:
+                self._add_all(list(value), depth, own)
+        elif isinstance(value, FunctionType):
+            self._add_function(value, depth)
+        elif isinstance(value, MethodType):
+            self._add_all((value.__self__, value.__func__), depth + 1, False)
+        elif isinstance(value, partial):
+            self._add_all((value.func, *value.args, *value.keywords.values()), depth, False)
+        elif rewind := generator_saver(value):
+            self._generators.append((value, rewind))
+        elif isinstance(getattr(value, "__dict__", None), dict) and not isinstance(value, type):
+            self._add(vars(value), depth + 1, False)
+
+    def _add_function(self, function: FunctionType, depth: int) -> None:
+        names = [name for name in function.__code__.co_names if name in function.__globals__]
+        values = [function.__globals__[name] for name in names]
+        if names:
+            self._tables.append(_Table(function.__globals__, False, names))
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            with suppress(ValueError):  # not bound yet
+                self._tables.append(_Table(_Cell(cell, name), False, [name]))
+                values.append(cell.cell_contents)
+        self._add_all((*values, *(function.__defaults__ or ())), depth, False)
+
+
+class Edits:
+    """Notices in-place edits of tensors, and swaps of their data. It cannot undo them."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
+        self._before = self._marks()
+
+    def _marks(self) -> list[tuple[int, int | None]]:
+        return [(private.version(each), private.storage_id(each)) for each in self._tensors]
+
+    def seen(self) -> bool:
+        return self._marks() != self._before

@@ -1,0 +1,224 @@
+"""Every private PyTorch name that we rely on. ``tests/unit/test_torch_private.py`` covers each."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+BatchNorm = _BatchNorm
+# What an RNN caches of its weights.
+RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
+# Attributes that every module has.
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode that leaves compiled code compiled and tensor subclasses to themselves."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **(kwargs or {}))
+        if any(kind is not Tensor for kind in types):
+            return NotImplemented  # the subclass goes first, and we see the operations it runs
+        return self.run(func, args, kwargs or {})
+
+    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def decomposed(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a composite operator's parts through this mode, or return NotImplemented.
+
+        Autograd normally takes composites apart before a mode sees them. Inference mode does not.
+        """
+        if not _is_composite(func):
+            return NotImplemented
+        with self:
+            return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@cache
+def _is_composite(func: Any) -> bool:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    with suppress(RuntimeError):  # TorchScript's own operators are unknown to the dispatcher
+        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
+    return False
+
+
+@cache
+def arguments_of(func: Any) -> tuple[tuple[str, bool], ...]:
+    """Return an operator's argument names, each with whether its schema says it is written."""
+    return tuple(
+        (argument.name, argument.alias_info is not None and argument.alias_info.is_write)
+        for argument in func._schema.arguments
+    )
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide our own bookkeeping from every mode, a rehearsed memory limit included."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+@contextmanager
+def without_mode(mode: TorchFunctionMode) -> Iterator[None]:
+    """Take one function mode off the stack for a while, wherever on the stack it is."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    _set_function_modes([other for other in stack if other is not mode])
+    try:
+        yield
+    finally:
+        _set_function_modes(stack)
+
+
+def _set_function_modes(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def version(tensor: Tensor) -> int:
+    """Return the count of in-place edits. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """Detach ``tensor`` and keep sharing its version counter, even from inside a dispatch mode."""
+    views = torch._C.DispatchKey.ADInplaceOrView
+    with unobserved(), torch._C._SetExcludeDispatchKeyGuard(views, False):
+        return tensor.detach()
+
+
+def storage_id(tensor: Tensor) -> int | None:
+    """Return what tensors on one storage have in common, or None for a tensor without one."""
+    return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else None
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """Count the live tensors that use ``storage``."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def revive(tensor: Tensor) -> None:
+    """Make safe a tensor that came out of a weak reference while only C++ held it."""
+    tensor._fix_weakref()
+
+
+@cache
+def _saved_names(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def saved_without_hooks(node: Node) -> Iterator[Any]:
+    """Yield the tensors that ``node`` saved, as objects with ``register_hooks``.
+
+    Hooks switch off autograd's check for in-place edits, so one that already fails it is left out.
+    """
+    for name in _saved_names(type(node)):
+        with suppress(RuntimeError):  # released by an earlier backward, or edited since
+            found = getattr(node, name)
+            found = found if isinstance(found, tuple) else (found,)
+            if any(getattr(saved, "unpack_hook", None) for saved in found):
+                continue
+            # Older PyTorch cannot tell us of hooks, and unpacking under them may recompute.
+            if found and hasattr(found[0], "unpack_hook"):
+                unpacked = (
+                    "saved_tensors"
+                    if isinstance(node, torch._C._FunctionBase)
+                    else name[len("_raw") :]
+                )
+                with unobserved():
+                    getattr(node, unpacked)
+            yield from found
+
+
+def saved_hooks_are_free() -> bool:
+    """Say whether saved-tensor hooks may be set without displacing someone else's."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        return False
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are in use"):
+            return True
+    except RuntimeError:
+        return False
+
+
+def inside_function_forward() -> bool:
+    """Say whether a custom Function's forward is running, as under reentrant checkpointing."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def is_transforming() -> bool:
+    """Say whether a tracer or a function transform is looking at the code that runs."""
+    return bool(
+        torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_compiled_call_impl" in vars(module) or "_orig_mod" in children(module)
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameters(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own table of parameters. Writing to it swaps them."""
+    return module._parameters
+
+
+def buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def global_forward_hooks() -> tuple[dict[int, Any], ...]:
+    home = nn.modules.module
+    return home._global_forward_pre_hooks, home._global_forward_hooks
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    home = nn.modules.module
+    return bool(
+        module._backward_hooks
+        or module._backward_pre_hooks
+        or home._global_backward_hooks
+        or home._global_backward_pre_hooks
+    )
+
+
+def is_view_of_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor._base, nn.Parameter)
+
+
+def refresh_rnn(module: nn.RNNBase) -> None:
+    """Point an RNN's caches at its present weights. Left to itself, it would also copy them."""
+    weights = [getattr(module, name, None) for name in module._flat_weights_names]
+    references = [None if weight is None else weakref.ref(weight) for weight in weights]
+    vars(module).update(zip(RNN_CACHES, (weights, references), strict=True))
+
+
+def backward_keeps_graph() -> bool:
+    """Say whether the backward that is running was asked to retain its graph."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())

@@ -1,0 +1,43 @@
+import gc
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from oomguard import _accumulate, _events, _intercept
+
+import smallcard  # noqa: F401  (swaps the allocator before any tensor exists)
+
+torch.set_num_threads(1)
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Keep the imported libraries out of the garbage collector's way: tests collect often."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    """Run each test in float64 with no history, and check that it leaves nothing switched on."""
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    _events._recent.clear()
+    _accumulate._learned.clear()
+    yield
+    torch.set_default_dtype(torch.float32)
+    assert _intercept.current() is None
+    assert torch._C._len_torch_function_stack() == 0
+    assert torch._C._len_torch_dispatch_stack() == 0
+
+
+@pytest.fixture
+def shared():
+    """The folder of outside data beside the checkout. The project works without it."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("no ../shared folder")
+    return folder

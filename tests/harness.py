@@ -1,0 +1,105 @@
+"""Run a step with and without the guard, on a card of any size, and compare everything."""
+
+import gc
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from oomguard import oomguard
+
+import smallcard
+from smallcard import card
+
+
+@dataclass
+class Step:
+    """``body`` is the user's code. It may return small tensors, which are compared too."""
+
+    modules: list[nn.Module]
+    body: Callable[[], object]
+    leaves: list[torch.Tensor] = field(default_factory=list)
+
+    def outcome(self, returned):
+        found = {"returned": returned, "leaves": [leaf.grad for leaf in self.leaves]}
+        for index, module in enumerate(self.modules):
+            found[f"state {index}"] = module.state_dict()
+            found[f"grads {index}"] = {name: p.grad for name, p in module.named_parameters()}
+        return found
+
+
+@dataclass
+class Measured:
+    outcome: dict
+    kept: int  # bytes that the step leaves behind: gradients and optimizer state
+    peak: int
+    allocations: int
+    refusals: int
+
+    def room(self, share):
+        """Bytes for all that must stay, and for ``share`` of the activations."""
+        return self.kept + int(share * (self.peak - self.kept))
+
+
+def build(make):
+    torch.manual_seed(0)
+    step = make()
+    torch.manual_seed(1)
+    return step
+
+
+def settle():
+    """Free what earlier runs left. A failed backward's queued work waits for the next backward."""
+    torch.ones((), requires_grad=True).neg().backward()
+    gc.collect()
+
+
+def measure(make, guard=nullcontext, card_state=nullcontext):
+    step = build(make)
+    settle()
+    before, requests, refusals = card.live, card.requests, card.refusals
+    smallcard.reset_peak()
+    with card_state(), guard():
+        returned = step.body()
+    counts = card.requests - requests, card.refusals - refusals
+    return Measured(step.outcome(returned), card.live - before, card.peak - before, *counts)
+
+
+def room(size):
+    """Leave ``size`` bytes free from now on."""
+    return smallcard.capacity(card.live + size)
+
+
+def squeezed(make, share, **options):
+    """Run guarded in ``share`` of the activation memory, where the unguarded step must die."""
+    expected = measure(make)
+    try:
+        measure(make, card_state=lambda: room(expected.room(share)))
+    except torch.OutOfMemoryError:
+        pass
+    else:
+        raise AssertionError("the unguarded step fits")
+    found = measure(make, lambda: oomguard(**options), lambda: room(expected.room(share)))
+    assert found.refusals > 0
+    return found, expected
+
+
+def assert_same(found, expected, tolerance=1e-9):
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance / 100)
+
+
+def mlp(width=32, depth=8, inputs=8, outputs=4, extra=None):
+    layers = [nn.Linear(inputs, width)]
+    for _ in range(depth):
+        layers += [nn.Linear(width, width), *([extra(width)] if extra else []), nn.Tanh()]
+    return nn.Sequential(*layers, nn.Linear(width, outputs))
+
+
+def peak_of(work):
+    """Return the bytes that ``work`` needs at most, beyond what it leaves behind."""
+    settle()
+    smallcard.reset_peak()
+    work()
+    return card.peak - card.live

@@ -1,0 +1,174 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from oomguard import ApproximateStepWarning, OOMGuardError, accumulate, events
+
+import smallcard
+from harness import Step, assert_same, measure, mlp, room
+
+
+def plainly(loss_fn, *batch, scaler=None, weight=None, **options):
+    loss = loss_fn(*batch)
+    (scaler.scale(loss) if scaler else loss).backward()
+    return loss.detach()
+
+
+def samples(run, extra=None, **options):
+    model, x, y = mlp(depth=12, extra=extra), torch.randn(251, 8), torch.randint(4, (251,))
+    return Step([model], lambda: run(lambda x, y: F.cross_entropy(model(x), y), x, y, **options))
+
+
+def over_earlier_gradients(run, **options):
+    step = samples(run, **options)
+    for parameter in step.modules[0].parameters():
+        parameter.grad = torch.randn_like(parameter)
+    return step
+
+
+def tokens(run, **options):
+    model, x, y = mlp(), torch.randn(24, 16, 8), torch.randint(4, (24, 16))
+    y[torch.rand(24, 16) < torch.rand(24, 1)] = -100
+    y[6:12] = y[18:] = -100
+
+    def loss(batch):
+        return F.cross_entropy(model(batch["x"]).flatten(0, 1), batch["y"].flatten())
+
+    def labelled(batch):
+        return (batch["y"] != -100).sum()
+
+    return Step([model], lambda: run(loss, {"x": x, "y": y}, weight=labelled, **options))
+
+
+def wide_loss(run, **options):
+    model, x = mlp(depth=1), torch.randn(256, 8)
+    return Step([model], lambda: run(lambda x: model(x).repeat(1, 256).sin().mean(), x, **options))
+
+
+def with_scaler(run, **options):
+    return samples(run, scaler=torch.amp.GradScaler("cpu", init_scale=4.0), **options)
+
+
+def batch_from_an_encoder(run, **options):
+    encoder, head, x = nn.Linear(8, 8), mlp(depth=12), torch.randn(256, 8)
+    return Step(
+        [encoder, head], lambda: run(lambda h: head(h).square().mean(), encoder(x), **options)
+    )
+
+
+def sequence_first(run, **options):
+    model, x, y = mlp(), torch.randn(6, 48, 8), torch.randint(4, (48,))
+
+    def loss(x, y):
+        return F.cross_entropy(model(x).mean(0), y)
+
+    return Step([model], lambda: run(loss, x, y, batch_dim=1, **options))
+
+
+def targets_that_cannot_be_cut(run, **options):
+    model, x, boxes = mlp(), torch.randn(256, 8), torch.randint(256, (300,))
+    return Step([model], lambda: run(lambda x, b: model(x)[b].square().mean(), x, boxes, **options))
+
+
+CASES = [
+    *(samples, over_earlier_gradients, tokens, wide_loss, with_scaler, batch_from_an_encoder),
+    *(sequence_first, targets_that_cannot_be_cut),
+]
+
+
+@pytest.mark.parametrize("share", [0.9, 0.5])
+@pytest.mark.parametrize("case", CASES)
+def test_exact_in_less_memory(case, share):
+    expected = measure(lambda: case(plainly))
+    found = measure(lambda: case(accumulate), card_state=lambda: room(expected.room(share)))
+    assert found.refusals > 0
+    assert_same(found.outcome, expected.outcome)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_exact_in_forced_uneven_pieces(case):
+    found = measure(lambda: case(accumulate, micro_batch=5))
+    assert_same(found.outcome, measure(lambda: case(plainly)).outcome)
+    assert events()[0].micro_batch == 5
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_identical_when_it_fits(case):
+    found, expected = measure(lambda: case(accumulate)), measure(lambda: case(plainly))
+    assert_same(found.outcome, expected.outcome, tolerance=0)
+    assert found.peak <= 1.02 * expected.peak
+
+
+@pytest.mark.parametrize("case", [over_earlier_gradients, tokens])
+def test_any_failed_allocation_leaves_it_exact(case):
+    expected = measure(lambda: case(plainly))
+
+    def make():
+        return case(accumulate, micro_batch=128)
+
+    for nth in range(0, measure(make).allocations, 13):
+        found = measure(make, card_state=lambda nth=nth: smallcard.fail_once(after=nth))
+        assert found.refusals == 1
+        assert_same(found.outcome, expected.outcome)
+
+
+def test_each_piece_runs_once_when_the_size_is_known():
+    model, sizes = mlp(), []
+    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    loss = accumulate(lambda x: model(x).mean(), torch.randn(10, 8), micro_batch=4)
+    assert sizes == [4, 3, 3] and not loss.requires_grad
+
+
+def test_a_batch_with_no_label_adds_nothing():
+    model = mlp()
+    loss = accumulate(lambda x: model(x).mean() / 0, torch.randn(4, 8), weight=lambda x: 0)
+    assert loss == 0 and model[0].weight.grad is None
+
+
+def test_batch_norm_is_recomputed_rather_than_cut():
+    expected = measure(lambda: samples(plainly, nn.BatchNorm1d))
+    found = measure(
+        lambda: samples(accumulate, nn.BatchNorm1d), card_state=lambda: room(expected.room(0.5))
+    )
+    assert found.refusals > 0
+    assert_same(found.outcome, expected.outcome)
+
+
+def test_cutting_a_batch_norm_model_warns_unless_exact_forbids_it():
+    with pytest.warns(ApproximateStepWarning, match="BatchNorm"):
+        measure(lambda: samples(accumulate, nn.BatchNorm1d, micro_batch=64))
+    found = measure(lambda: samples(accumulate, nn.BatchNorm1d, micro_batch=64, exact=True))
+    assert_same(found.outcome, measure(lambda: samples(plainly, nn.BatchNorm1d)).outcome)
+
+
+def test_what_one_model_taught_is_not_applied_to_another():
+    expected = measure(lambda: samples(plainly))
+    squeezed = samples(accumulate)
+    with room(expected.room(0.4)):
+        squeezed.body()
+    assert_same(measure(lambda: samples(accumulate)).outcome, expected.outcome, tolerance=0)
+
+
+def test_a_card_that_stays_full_ends_in_our_error():
+    step = samples(accumulate)
+    with pytest.raises(OOMGuardError, match="^CUDA out of memory"), smallcard.fail_always(after=4):
+        step.body()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"loss_fn": lambda x: x}, "one element"),
+        ({"loss_fn": 3}, "loss_fn must be a function"),
+        ({"weight": lambda x: -1}, "not negative"),
+        ({"weight": lambda x: 1, "micro_batch": 2}, "must add up"),
+        ({"scaler": 2.0}, "GradScaler"),
+        ({"microbatch": 2}, "microbatch"),
+    ],
+)
+def test_bad_arguments_fail_before_any_gradient(arguments, message):
+    x = torch.randn(6, 2, requires_grad=True)
+    with pytest.raises((TypeError, ValueError), match=message):
+        accumulate(arguments.pop("loss_fn", torch.mean), x, **arguments)
+    assert x.grad is None

@@ -1,0 +1,34 @@
+"""Every step of the zoo, on a card where it dies unguarded."""
+
+import pytest
+
+from oomguard import events
+
+from harness import assert_same, squeezed
+from zoo import ZOO, batches
+
+
+@pytest.mark.parametrize("share", [0.9, 0.5])
+@pytest.mark.parametrize("name", ZOO)
+def test_a_step_is_exact_in_less_memory(name, share):
+    found, expected = squeezed(ZOO[name], share)
+    assert_same(found.outcome, expected.outcome)
+    assert any(event.kind == "recovered" for event in events())
+
+
+def test_a_plain_step_is_split_into_15_percent():
+    found, expected = squeezed(ZOO["plain"], 0.15)
+    assert_same(found.outcome, expected.outcome)
+    assert events()[0].plan == "split"
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "batch_norm_convolutions"])
+def test_batch_norm_is_exact_in_30_percent_when_asked(name):
+    found, expected = squeezed(ZOO[name], 0.3, exact=True)
+    assert_same(found.outcome, expected.outcome)
+
+
+@pytest.mark.parametrize("name", [n for n in ZOO if n in vars(batches) and n != "one_sample"])
+def test_every_form_of_batch_is_split(name):
+    squeezed(ZOO[name], 0.5)
+    assert events()[0].plan == "split"
