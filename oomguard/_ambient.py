@@ -1,5 +1,6 @@
 """What a call depends on besides its arguments: random state and autocast."""
 
+import ctypes
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -33,12 +34,14 @@ class TorchRandom:
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         with private.unobserved():
-            self._cpu = torch.get_rng_state()
+            # Held as bytes, so that a split's many copies are not counted among the tensors.
+            state = torch.get_rng_state()
+            self._cpu = ctypes.string_at(state.data_ptr(), state.nbytes)
             self._devices = {d: _device.generator_state(d) for d in _device.accelerators(devices)}
 
     def restore(self) -> None:
         with private.unobserved():
-            torch.set_rng_state(self._cpu)
+            torch.set_rng_state(torch.frombuffer(bytearray(self._cpu), dtype=torch.uint8))
             for device, state in self._devices.items():
                 _device.set_generator_state(device, state)
 

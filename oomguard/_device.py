@@ -34,6 +34,14 @@ def accelerators(devices: Iterable[torch.device]) -> list[torch.device]:
     return [device for device in devices if device.type in _ACCELERATORS]
 
 
+def best() -> torch.device:
+    return torch.device(next((n for n in _ACCELERATORS if _is_available(n)), "cpu"))
+
+
+def _is_available(name: str) -> bool:
+    return bool((torch.backends.mps if name == "mps" else getattr(torch, name)).is_available())
+
+
 def in_use() -> list[torch.device]:
     """Return the accelerators on which this process holds memory."""
     found = []
@@ -42,7 +50,7 @@ def in_use() -> list[torch.device]:
         if backend.is_initialized():
             indices = range(backend.device_count())
             found += [torch.device(name, i) for i in indices if backend.memory_reserved(i)]
-    if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
+    if _is_available("mps") and torch.mps.current_allocated_memory():
         found.append(torch.device("mps", 0))
     return found
 
@@ -152,15 +160,12 @@ def _set_fraction(index: int, fraction: float) -> None:
 
 
 @contextmanager
-def measured() -> Iterator[list[int]]:
-    """Measure the block's peak as `limited` would count it. The yielded list receives it."""
+def measured(limit: int = 2**62) -> Iterator[list[int]]:
+    """Like `limited`, and put the block's peak into the yielded list when it ends."""
     peak: list[int] = []
-    if torch.cuda.is_available():
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
+    with limited(limit):
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
         yield peak
-        peak.append(torch.cuda.max_memory_reserved())
-    else:
-        with _rehearsal.Card(2**62) as card:
-            yield peak
-        peak.append(card.peak)
+        card = _rehearsal.active[-1] if _rehearsal.active else None
+        peak.append(card.peak if card else torch.cuda.max_memory_reserved())

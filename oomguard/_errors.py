@@ -14,7 +14,7 @@ _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch._
 
 @dataclass(frozen=True)
 class Failure:
-    """What is kept of an out-of-memory error. The exception itself would pin its frames' tensors."""
+    """What is kept of an out-of-memory error. The exception would pin its frames' tensors."""
 
     kind: Kind
     first_line: str

@@ -32,9 +32,15 @@ class Contents:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
-        self._alias = tensor.detach()
+        self._alias = private.alias(tensor)
         storage = tensor.untyped_storage()
-        self._copy = _bytes_of(storage) if tensor.is_cpu else storage.clone()
+        self._copy: bytes | Tensor
+        if tensor.is_cpu:
+            self._copy = _bytes_of(storage)
+        else:  # allocated in the open, where a failure can be retried
+            self._copy = torch.empty(storage.nbytes(), dtype=torch.uint8, device=tensor.device)
+            with private.unobserved():
+                self._copy.untyped_storage().copy_(storage)
 
     def changed(self) -> bool:
         storage = self.tensor.untyped_storage()
@@ -42,10 +48,7 @@ class Contents:
             return True
         if isinstance(self._copy, bytes):
             return _bytes_of(storage) != self._copy
-        now, then = (
-            self._alias.new_empty(0, dtype=torch.uint8).set_(s) for s in (storage, self._copy)
-        )
-        return not torch.equal(now, then)
+        return not torch.equal(self._copy.new_empty(0).set_(storage), self._copy)
 
     def restore(self) -> None:
         """Write the values back, underneath autograd's count of edits."""
@@ -55,7 +58,7 @@ class Contents:
         if self.tensor.untyped_storage() is not storage:
             self.tensor.data = self._alias
         if not isinstance(self._copy, bytes):
-            storage.copy_(self._copy)
+            storage.copy_(self._copy.untyped_storage())
         elif storage.nbytes() >= len(self._copy) and _bytes_of(storage) != self._copy:
             ctypes.memmove(storage.data_ptr(), self._copy, len(self._copy))
 
@@ -148,13 +151,12 @@ class Snapshot:
         self.uncopied: list[Tensor] = []
         self._seen = {id(module) for module in modules}
         self._copying = True
-        with private.unobserved():
-            for module in modules:
-                self._add_module(module)
-            for hooks in private.global_forward_hooks() if modules else ():
-                self._add_all(hooks.values(), 4, False)
-            self._copying = False
-            self._add_all(arguments, 4, True)
+        for module in modules:
+            self._add_module(module)
+        for hooks in private.global_forward_hooks() if modules else ():
+            self._add_all(hooks.values(), 4, False)
+        self._copying = False
+        self._add_all(arguments, 4, True)
         self._seen.clear()
 
     def restore(self, *, everything: bool = False) -> None:
@@ -171,13 +173,12 @@ class Snapshot:
     def again(self) -> Iterator[None]:
         """Go back to this moment for a while, and then return to the present."""
         present = Snapshot(())
-        with private.unobserved():
-            present._tables = [table.retaken() for table in self._tables]
-            present._lists = [_Items(each.items) for each in self._lists]
-            present._contents = [
-                Contents(each.tensor) for each in self._contents if not each.tensor.requires_grad
-            ]
-            present._add_all((source for source, _ in self._generators), 1, False)
+        present._tables = [table.retaken() for table in self._tables]
+        present._lists = [_Items(each.items) for each in self._lists]
+        present._contents = [
+            Contents(each.tensor) for each in self._contents if not each.tensor.requires_grad
+        ]
+        present._add_all((source for source, _ in self._generators), 1, False)
         try:
             self.restore()
             yield

@@ -32,7 +32,7 @@ class DispatchMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(func, torch._ops.OpOverload):
             return func(*args, **(kwargs or {}))
-        if any(kind is not Tensor for kind in types):
+        if any(kind not in (Tensor, nn.Parameter) for kind in types):
             return NotImplemented  # the subclass goes first, and we see the operations it runs
         return self.run(func, args, kwargs or {})
 
@@ -116,7 +116,7 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
 
 def revive(tensor: Tensor) -> None:
     """Make safe a tensor that came out of a weak reference while only C++ held it."""
-    tensor._fix_weakref()
+    tensor._fix_weakref()  # type: ignore[attr-defined]
 
 
 @cache
@@ -142,14 +142,13 @@ def saved_without_hooks(node: Node) -> Iterator[Any]:
                     if isinstance(node, torch._C._FunctionBase)
                     else name[len("_raw") :]
                 )
-                with unobserved():
-                    getattr(node, unpacked)
+                getattr(node, unpacked)
             yield from found
 
 
 def saved_hooks_are_free() -> bool:
     """Say whether saved-tensor hooks may be set without displacing someone else's."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return False
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("hooks are in use"):
@@ -222,3 +221,7 @@ def refresh_rnn(module: nn.RNNBase) -> None:
 def backward_keeps_graph() -> bool:
     """Say whether the backward that is running was asked to retain its graph."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)

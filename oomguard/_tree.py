@@ -73,23 +73,29 @@ def flatten(
     else holds them yet. The items of the lists at ``shifted`` are numbered from ``by``.
     """
     leaves: Leaves = {}
+    return Tree(_visit(value, (), (), leaves, objects, dict.fromkeys(shifted, by)), leaves)
 
-    def visit(value: Any, path: Path, parents: tuple[int, ...]) -> Node | None:
-        opened = None if id(value) in parents else _open(value, objects)
-        if opened is None:
-            leaves[path] = value
-            return None
-        make, items = opened
-        is_list = type(value) in (list, tuple)
-        if is_list and path in shifted:
-            items = {index + by: item for index, item in items.items()}
-        parents = (*parents, id(value))
-        return Node(make, {k: visit(v, (*path, k), parents) for k, v in items.items()}, is_list)
 
-    try:
-        return Tree(visit(value, (), ()), leaves)
-    finally:
-        del visit  # it refers to itself, and the cycle would keep the tensors alive
+def _visit(
+    value: Any,
+    path: Path,
+    parents: tuple[int, ...],
+    leaves: Leaves,
+    objects: bool,
+    shifts: dict[Path, int],
+) -> Node | None:
+    opened = None if id(value) in parents else _open(value, objects)
+    if opened is None:
+        leaves[path] = value
+        return None
+    make, items = opened
+    node = Node(make, {}, is_list=type(value) in (list, tuple))
+    for key, item in items.items():
+        key = key + shifts.get(path, 0) if node.is_list else key
+        node.children[key] = _visit(
+            item, (*path, key), (*parents, id(value)), leaves, objects, shifts
+        )
+    return node
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -123,7 +129,7 @@ def _open(
 
 def _record(value: Any, items: Any) -> tuple[Callable[[dict[Any, Any]], Any], dict[Any, Any]]:
     """Open an object by its attributes and items. Rebuilding it runs none of its constructors."""
-    kind = type(value)
+    kind: Any = type(value)
     names = list(getattr(value, "__dict__", ()))
     if dataclasses.is_dataclass(value) and not names:
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]

@@ -58,11 +58,11 @@ class Guard(TorchFunctionMode):
 
     def _backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         step = self.step
-        for tensor in tensors_in(
-            args[1:2] if func is torch.autograd.grad else kwargs.get("inputs")
-        ):
+        asked = list(tensors_in(args[1:2] if func is torch.autograd.grad else kwargs.get("inputs")))
+        for tensor in asked:
             check_observable(tensor)
         step.graphs.note(args[0])
+        step.graphs.accumulating = func is not torch.autograd.grad and not asked
         cover = Retry(step) if step.is_armed() else nullcontext()
         with step.during("backward"), _intercept.handling(None), cover:
             try:
@@ -77,7 +77,7 @@ class Guard(TorchFunctionMode):
         step = self.step
         if _local.guard is not self:
             return _intercept.call_plainly(module, args, kwargs)
-        if _is_wrapper(type(module)):
+        if _is_wrapper(type(module)):  # type: ignore[arg-type]
             if step.observer is not None:
                 step.observer.wrapper_called(module)
             return _intercept.call_plainly(module, args, kwargs)
@@ -93,7 +93,7 @@ class Guard(TorchFunctionMode):
 
 
 @cache
-def _is_wrapper(kind: type) -> bool:
+def _is_wrapper(kind: Any) -> bool:
     return any(base.__name__ in _WRAPPERS for base in kind.__mro__)
 
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -15,6 +15,7 @@ from .._plans.call import Call
 from .._plans.probe import Verdict
 from .._tree import Tree
 
+_T = TypeVar("_T")
 _MOST_KINDS = 32
 _MOST_VERDICTS = 8
 
@@ -114,7 +115,7 @@ def _known(model: nn.Module) -> _Model:
     return known
 
 
-def remember(table: dict[Any, Any], key: Hashable, value: Any, most: int) -> Any:
+def remember(table: dict[Any, _T], key: Any, value: _T, most: int) -> _T:
     """Store ``value`` as the newest entry, and forget the oldest if there are too many."""
     table.pop(key, None)
     table[key] = value

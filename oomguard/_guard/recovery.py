@@ -17,6 +17,7 @@ from .._ops.watch import Watch
 from .._planner import WHOLE, Plan, ladder, piece_counts
 from .._plans import whole
 from .._plans.call import Call, Irreversible, Start, Unfit
+from .._plans.margin import Footprint
 from .._plans.probe import Leak, Verdict, doubt, probe
 from .._plans.recompute import Redo, can_recompute
 from .._plans.split import Split
@@ -38,6 +39,7 @@ class Recovery:
         self._suspected = False  # an error that may not be about memory has had its one try
         self._verdict: Verdict | None = None
         self._watch: Watch | None = None
+        self._last_plan: Plan | None = None
         self._count_step()
         self.start: Start = retrying(step, Start, (call,))
         self._obstacle = self._find_obstacle()
@@ -102,6 +104,7 @@ class Recovery:
             stack.callback(setattr, step, "attempting", False)
             step.attempting = True
             self._watch = watch = self._cover(plan, stack)
+            footprint = stack.enter_context(Footprint()) if self._is_untested(plan) else None
             if plan.pieces == 1:
                 result = run(call.args, call.kwargs)
             else:
@@ -110,6 +113,8 @@ class Recovery:
                 split = Split(call, self.start.state, recipe, plan.pieces, run, plan.exact)
                 split.on_refusal = partial(record.refuse_splitting, self._settings)
                 result = split.run(call, step.graphs)
+        if footprint is not None:
+            footprint.claim_room(call.weights.trainable, generous=self._history.is_trying)
         if watch is not None and not record.leaks:
             record.watched = True
             record.runs_once = watch.objection or (_EDITS if self.start.edits.seen() else None)
@@ -118,7 +123,18 @@ class Recovery:
             raise self._cannot_repeat(_EDITS)
         return result
 
-    def _cover(self, plan: Plan, stack: ExitStack) -> Watch | None:
+    def _is_untested(self, plan: Plan) -> bool:
+        """Say whether backward has yet to be seen to fit, while another plan could take over."""
+        if self.runs_once or not self.call.has_graph or plan == self._last_plan:
+            return False
+        is_new = plan != WHOLE and plan not in self._record.announced
+        return (
+            self._history.is_trying
+            or (bool(self._history.failures) and is_new)
+            or bool(self._tried)
+        )
+
+    def _cover(self, plan: Plan, stack: ExitStack) -> Any:
         """Enter the modes that this attempt needs. A settled model that runs whole needs none."""
         step, call, record = self._step, self.call, self._record
         restorable = self.start.state.copied_storages
@@ -182,7 +198,9 @@ class Recovery:
         options, load = self._options, self.call.load
         if self._history.fits_whole(load) and options.micro_batch is None and not self._tried:
             return WHOLE
-        plan = self._history.choose(self._ladder(), load, self._tried)
+        plans = self._ladder()
+        self._last_plan = plans[-1]
+        plan = self._history.choose(plans, load, self._tried)
         if plan is not None and plan.pieces > 1 and plan.exact and self._step.observer is not None:
             self._step.observer.about_to_split(self._failure)
         return plan
@@ -255,27 +273,19 @@ class Recovery:
         record.steps += 1
         if plan := self._history.begin_step():
             record.announced = {plan}
-            message = f"memory is back; running {describe(plan, record.samples)}."
-            self._report("grew", "back to the whole batch." if plan == WHOLE else message, plan)
+            self._report("grew", f"back to {describe(plan, record.samples)}.", plan)
 
     def _announce(self, plan: Plan) -> None:
-        record, verdict = self._record, self._verdict
+        step, record = self._step, self._record
+        running = describe(plan, record.samples)
+        reason = None if plan.exact else self.verdict().reason
         new = plan not in record.announced and not self._history.is_trying
         if new or self._failure:
-            text = f"running {describe(plan, record.samples)}"
-            if self._failure:
-                text = f"out of memory in {self._step.where()}; {text}"
-            tail = " (exact)."
-            if verdict is not None and not plan.exact:
-                tail = f". APPROXIMATE: {self.call.name} {verdict.reason}. exact=True forbids this."
-            self._report("recovered" if self._failure else "planned", text + tail, plan, log=new)
             record.announced.add(plan)
-        if verdict is not None and not plan.exact:
-            message = (
-                f"this step is approximate: it runs {describe(plan, record.samples)}, and "
-                f"{self.call.name} {verdict.reason}."
-            )
-            self._step.warn_approximate(self.call.model, str(verdict.reason), message)
+            text = step.news(running, self._failure, reason and f"{self.call.name} {reason}")
+            self._report("recovered" if self._failure else "planned", text, plan, log=new)
+        if reason:
+            step.warn_approximate(self.call, running, reason)
 
     def _say_once(self, message: str) -> None:
         if message not in self._record.announced:
@@ -283,18 +293,8 @@ class Recovery:
             self._report("planned", message, WHOLE)
 
     def _report(self, kind: str, message: str, plan: Plan, log: bool = True) -> None:
-        samples = self._record.samples
-        self._step.report(
-            kind,
-            message,
-            log=log,
-            where="forward",
-            model=self.call.name,
-            plan=plan.name,
-            batch=samples,
-            micro_batch=samples and -(-samples // plan.pieces),
-            exact=plan.exact,
-        )
+        fields = {"log": log, "where": "forward", "model": self.call.name}
+        self._step.report_plan(kind, message, plan, self._record.samples, **fields)
 
     def _exhausted(self) -> OOMGuardError:
         tried = "; ".join(
@@ -315,7 +315,7 @@ class Recovery:
         return self._step.give_up(
             self._failure,
             f"{self.call.name} {reason}, so its forward cannot be run again.",
-            "Tried: only what needs no second run. What the forward had changed so far stays changed.",
+            "Tried: only what needs no second run. What the forward has changed stays changed.",
         )
 
     def _leaked(self) -> OOMGuardError:

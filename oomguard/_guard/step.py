@@ -23,11 +23,13 @@ from .._kinds import Kind
 from .._ops.evict import Graphs
 from .._options import Options
 from .._planner import Plan
+from .._plans.call import Call
 from .._sizes import format_size
 from .records import Record, first_time
 
 _CALM = 50  # steps after which a roomy device needs no operation-by-operation cover
 _POLL = 0.25  # seconds
+_FORBID = "exact=True forbids this."
 _numbers = itertools.count(1)
 _rounds = itertools.count()
 
@@ -40,6 +42,9 @@ class Observer(Protocol):
     def model_called(self, recovery: Any) -> None: ...
 
     def about_to_split(self, failure: Failure | None) -> None: ...
+
+    def takes_blame(self) -> bool:
+        """Say whether the observer will answer an eviction with smaller pieces."""
 
 
 class Step:
@@ -86,6 +91,8 @@ class Step:
 
     def blame_calls(self) -> None:
         """Have the calls whose graphs had to be evicted use a smaller plan next time."""
+        if self.observer is not None and self.observer.takes_blame():
+            return
         for record, (plan, load) in self._calls.items():
             record.history.failed(plan, load, late=True)
 
@@ -100,11 +107,10 @@ class Step:
             if freed
             else "freed memory"
         )
-        # A rescue that recurs under the same plans is no news.
-        news = [(record, f"rescued under {plan}") for record, (plan, _) in self._calls.items()]
-        log = not news or any(item not in record.announced for record, item in news)
-        for record, item in news:
-            record.announced.add(item)
+        # The plan that follows gets a line of its own, so a model's first rescue is enough.
+        log = not self._calls or any("rescued" not in record.announced for record in self._calls)
+        for record in self._calls:
+            record.announced.add("rescued")
         message = f"out of memory in {self.where()}; {done} and retried the operation (exact)."
         self.report("recovered", message, log=log, where=self.place, plan="retry")
 
@@ -177,10 +183,23 @@ class Step:
             return f"{weights}. The gradients hold what backward has added so far."
         return f"{weights}. Earlier gradients are intact."
 
-    def warn_approximate(self, model: nn.Module, reason: str, message: str) -> None:
-        if first_time(model, reason):
-            warning = ApproximateStepWarning(f"oomguard: {message} exact=True forbids this.")
-            warnings.warn(warning, stacklevel=user_frame()[0])
+    def warn_approximate(self, call: Call, running: str, reason: str) -> None:
+        if first_time(call.model, reason):
+            message = f"oomguard: running {running} is approximate: {call.name} {reason}. {_FORBID}"
+            warnings.warn(ApproximateStepWarning(message), stacklevel=user_frame()[0])
+
+    def news(self, running: str, failure: Failure | None, approximate: str | None) -> str:
+        """Word a change of plan: what failed, what happens now, and whether it is exact."""
+        cause = f"out of memory in {self.where()}; " if failure else ""
+        verdict = f". APPROXIMATE: {approximate}. {_FORBID}" if approximate else " (exact)."
+        return f"{cause}running {running}{verdict}"
+
+    def report_plan(
+        self, kind: str, message: str, plan: Plan, samples: int | None, **fields: Any
+    ) -> None:
+        size = samples and -(-samples // plan.pieces)
+        fields |= {"plan": plan.name, "exact": plan.exact, "batch": samples, "micro_batch": size}
+        self.report(kind, message, **fields)
 
     def report(self, kind: Any, message: str, *, log: bool = True, **fields: Any) -> None:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()

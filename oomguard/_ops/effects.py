@@ -88,9 +88,8 @@ def prepare_undo(effects: Effects, args: Any, kwargs: dict[str, Any]) -> Callabl
             devices.add(torch.device(kwargs["device"]))
         steps.append(generator_saver(kwargs.get("generator")) or TorchRandom(devices).restore)
     if effects.statistics:
-        with private.unobserved():
-            vectors = [t for t in tensors[1:] if t.dim() == 1 and not t.requires_grad]
-            steps += [Contents(vector).restore for vector in vectors]
+        vectors = [t for t in tensors[1:] if t.dim() == 1 and not t.requires_grad]
+        steps += [Contents(vector).restore for vector in vectors]
     target = tensors[0] if tensors else None
     version = target is not None and private.version(target)
 

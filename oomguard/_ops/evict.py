@@ -5,7 +5,7 @@ nobody can edit what was moved, and parameters and inputs stay where they are.
 """
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -84,6 +84,9 @@ class Graphs:
         self._shelf: weakref.ref[Shelf] | None = None
         self._accelerated = False
         self.no_room: str | None = None  # why the last sweep stopped early
+        self.evictions = 0
+        self.accumulating = False  # the running backward adds to every ``.grad`` that it reaches
+        self.last_resorts: list[Callable[[], None]] = []  # ways to free more than eviction does
 
     def note(self, value: Any) -> None:
         """Remember tensors through which graphs can be reached later."""
@@ -108,12 +111,12 @@ class Graphs:
 
     def evict(self) -> int:
         """Move off the device all that can be moved. Return the bytes that this freed."""
+        self.evictions += 1
         with private.unobserved():
-            roots = [tensor.grad_fn for tensor in self._live_roots()]
-        for node in walk(roots):
-            for saved in private.saved_without_hooks(node):
-                with suppress(RuntimeError):  # it is undefined, released, or has hooks already
-                    saved.register_hooks(self.save, Saved.get)
+            for node in walk([tensor.grad_fn for tensor in self._live_roots()]):
+                for saved in private.saved_without_hooks(node):
+                    with suppress(RuntimeError):  # it is undefined, released, or has hooks already
+                        saved.register_hooks(self.save, Saved.get)
         return self.sweep()
 
     def sweep(self) -> int:
@@ -145,7 +148,7 @@ class Graphs:
         return list(alive.values())
 
     def _current_shelf(self) -> Shelf:
-        shelf = self._shelf and self._shelf()
+        shelf = self._shelf() if self._shelf else None
         if shelf is None or shelf.size > _SHELF_SIZE:
             shelf = Shelf()
             self._shelf = weakref.ref(shelf)

@@ -80,6 +80,8 @@ class _Remedies:
         if self._applied > 2:
             return next(self._waits, False) is None
         if self._applied == 2:
+            for resort in self._context.graphs.last_resorts:
+                resort()
             _device.free_cache(collect=True)
         self.freed += self._context.graphs.evict()
         _device.free_cache()

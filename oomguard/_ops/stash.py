@@ -1,4 +1,4 @@
-"""Keep a storage's bytes off the device: in host memory, or in a file when the device is the CPU."""
+"""Keep a storage's bytes off the device: in host memory, or in a file if the device is the CPU."""
 
 import ctypes
 import shutil
@@ -94,7 +94,7 @@ class Stash:
 
     def load(self) -> torch.UntypedStorage:
         """Return the storage on its device. Those who ask while it is in use share it."""
-        storage = self._loaded and self._loaded()
+        storage = self._loaded() if self._loaded else None
         if storage is None:
             storage = torch.empty(
                 self._size, dtype=torch.uint8, device=self._device

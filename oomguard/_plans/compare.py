@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._errors import guard_error
 
 # Relative error allowed in values and in gradients. One ReLU that rounding tips over moves a
@@ -19,7 +18,8 @@ _TOLERANCES = {
     torch.complex64: (1e-4, 1e-2),
 }
 _FLOAT64 = (1e-9, 1e-8)
-_SAMPLED = 97
+_SAMPLED = 64
+_MASKED = 1e30  # larger values, like NaN, would hide every difference beside them
 
 
 def tolerances(dtypes: Iterable[torch.dtype]) -> tuple[float, float]:
@@ -62,19 +62,18 @@ class Fingerprint:
     """A few values of a result, by which to check that running it again gave the same."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        with private.unobserved(), torch.no_grad():
-            plain = [t for t in tensors if type(t) is Tensor and t.layout is torch.strided]
-            self._samples = [_sample(t) for t in plain if not t.is_nested and is_inexact(t)]
+        plain = [t for t in tensors if type(t) is Tensor and t.layout is torch.strided]
+        plain = [t.detach() for t in plain if not t.is_nested and t.is_floating_point()]
+        self._dtypes = {tensor.dtype for tensor in plain}
+        self._samples = [_sample(tensor) for tensor in plain if tensor.numel()]
 
     def check(self, again: "Fingerprint", name: str, coarsest: Iterable[torch.dtype]) -> None:
-        tolerance = tolerances((*coarsest, *(sample.dtype for sample in self._samples)))[0]
-        with private.unobserved():
-            pairs = zip(self._samples, again._samples, strict=False)
-            if len(self._samples) == len(again._samples) and all(
-                close(new, old, tolerance) for old, new in pairs
-            ):
-                return
-        raise unrepeatable(name)
+        tolerance = tolerances((*coarsest, *self._dtypes))[0]
+        if [*map(len, self._samples)] != [*map(len, again._samples)] or any(
+            math.dist(old, new) > tolerance * math.hypot(*old)
+            for old, new in zip(self._samples, again._samples, strict=True)
+        ):
+            raise unrepeatable(name)
 
 
 def unrepeatable(name: str) -> Exception:
@@ -88,14 +87,10 @@ def unrepeatable(name: str) -> Exception:
     )
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    """Return evenly spread values and the norm, without a temporary of the tensor's size."""
-    if tensor.numel() <= _SAMPLED:
-        return tensor.detach().flatten().clone()
-    positions = (
-        torch.arange(_SAMPLED, device=tensor.device) * (tensor.numel() - 1) // (_SAMPLED - 1)
-    )
-    rms = torch.linalg.vector_norm(tensor) / math.sqrt(tensor.numel())
-    return torch.cat(
-        [tensor[torch.unravel_index(positions, tensor.shape)], rms[None].to(tensor.dtype)]
-    )
+def _sample(tensor: Tensor) -> list[float]:
+    """Return evenly spread values and the typical size, without a temporary as large as it."""
+    per_side = math.ceil(_SAMPLED ** (1 / max(sum(size > 1 for size in tensor.shape), 1)))
+    spread = tensor[tuple(slice(None, None, -(-size // per_side)) for size in tensor.shape)]
+    typical = float(torch.linalg.vector_norm(tensor)) / math.sqrt(tensor.numel())
+    values = (*spread.flatten().tolist(), typical)
+    return [value if abs(value) < _MASKED else 0.0 for value in values]

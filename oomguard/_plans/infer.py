@@ -68,7 +68,7 @@ def _rule(path: Path, whole: Run, pieces: list[Run]) -> Rule:
 
 
 def infer_tallies(whole: Run, pieces: list[Run], tolerance: float) -> list[Key]:
-    """Return the counters that add up over the pieces. Any other change must be the same in each."""
+    """Return the counters that add up over the pieces. Other changes must be the same in each."""
     if sum(piece.draws for piece in pieces) != whole.draws:
         raise Unfit("shares one random draw among the samples of a batch")
     tallies = []

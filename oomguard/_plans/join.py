@@ -161,7 +161,7 @@ class Joiner:
             shape = list(leaf.shape)
             shape[rule.dim] = self._samples * rule.each
             # Keep the order in memory: the user may call view() on the result.
-            order = sorted(range(leaf.dim()), key=lambda dim: -leaf.stride(dim))
+            order = sorted(range(leaf.dim()), key=leaf.stride().__getitem__, reverse=True)
             order = list(range(leaf.dim())) if leaf.is_contiguous() else order
             self._leaves[path] = torch.empty_permuted(
                 shape, order, dtype=leaf.dtype, device=leaf.device

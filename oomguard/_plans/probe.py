@@ -35,6 +35,7 @@ from .trial import Trial, frozen
 _WRONG_CUT = (RuntimeError, ValueError, LookupError, AssertionError, TypeError, ArithmeticError)
 _LASTS = 200  # steps after which a verdict is checked again
 _LASTS_IN_DOUBT = 25
+BATCH_NORM = "has BatchNorm layers, which see only one piece at a time"
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,7 @@ class _Probe:
         if Reduced(None) in found.joining.rules.values():
             reason = "returns a loss whose terms are means over different things"
         if self._call.batch_norms:
-            reason = "has BatchNorm layers, which see only one piece at a time"
+            reason = BATCH_NORM
             found = replace(found, smallest=2)
         return Verdict(found, reason, lasts=0 if self._reads_data else _LASTS)
 

@@ -117,7 +117,7 @@ def _fingerprint(result: Any) -> Fingerprint:
 
 
 class Recompute:
-    """Handles the module calls inside one forward. ``avoid`` collects the blocks that are unsafe."""
+    """Handles the module calls inside one forward. ``avoid`` collects the unsafe blocks."""
 
     def __init__(self, model: nn.Module, graphs: Graphs, avoid: set[int], offload: bool) -> None:
         self._graphs, self._avoid, self._offload = graphs, avoid, offload

@@ -19,10 +19,8 @@ Divisors = tuple[float, ...]
 
 _LARGEST = 8  # elements; a few losses stacked together still count
 _MEAN = 1  # the value of an operator's "reduction" argument
-_CARRIES = frozenset(
-    "add sub rsub neg clone detach alias _to_copy view _unsafe_view unsqueeze squeeze stack cat "
-    "select".split()
-)
+_CARRIES = {"add", "sub", "rsub", "neg", "clone", "detach", "alias", "_to_copy"}
+_CARRIES |= {"view", "_unsafe_view", "unsqueeze", "squeeze", "stack", "cat", "select"}
 
 
 class Reductions(private.DispatchMode):
@@ -103,7 +101,7 @@ def growing_terms(whole: Divisors, pieces: list[Divisors]) -> tuple[bool, ...] |
 
 
 def piece_weights(growing: tuple[bool, ...], pieces: list[Divisors]) -> list[float] | None:
-    """Return what to multiply each piece's loss by, or None if no one factor suits all its terms."""
+    """Return what to multiply each piece's loss by, or None if its terms disagree."""
     if any(len(piece) != len(growing) for piece in pieces):
         return None
     shares = []

@@ -41,15 +41,16 @@ class Recipe:
 
 
 def with_new_leaves(tree: Tree) -> tuple[Tree, dict[Path, Tensor]]:
-    """Cut the inputs off from the graph that made them. Also return the leaves that replace them."""
+    """Cut the inputs off from the graph that made them. Also return the new leaves."""
     tensors = tree.tensors().items()
     made = {path: t.detach().requires_grad_() for path, t in tensors if t.requires_grad}
     return Tree(tree.root, tree.leaves | made), made
 
 
 def check_leaves(outputs: dict[Path, Tensor], known: list[Tensor]) -> set[Path]:
-    """Make sure that backward reaches only ``known``. Return the outputs that feed other outputs."""
-    allowed, parents = set(map(id, known)), set()
+    """Make sure that backward reaches only ``known``. Return the outputs that feed others."""
+    allowed = set(map(id, known))
+    parents: set[Any] = set()
     reached = [output for output in outputs.values() if output.grad_fn is None]
     for node in walk(output.grad_fn for output in outputs.values()):
         parents.update(node.next_functions)
@@ -100,6 +101,7 @@ class Split:
         paths = list(self._joiner.differentiable)
         if self._kept is not None and paths:
             graphs.note(self._kept[0])
+            self._graphs = graphs
             self._output_paths = paths
             outputs = [joined.leaves[path] for path in paths]
             tensors = (*call.inputs, *self._weights.trainable)
@@ -143,14 +145,28 @@ class Split:
             if torch.is_grad_enabled():
                 return self._backward_with_graph(inputs, list(saved[len(inputs) :]), upstream)
             sums: Leaves = {}
+            self._evictions = self._graphs.evictions
+            self._graphs.last_resorts.append(self._merge_sums)
             try:
                 for index in reversed(range(len(self._windows))):
                     with self._state.again(), self._weights.swapped(self._stand_ins):
                         self._backward_piece(index, inputs, upstream, sums)
-                return [*map(sums.get, inputs), *(each.grad for each in self._stand_ins)]
+                weights = zip(self._weights.trainable, self._stand_ins, strict=True)
+                return [*map(sums.get, inputs), *(_still_to_add(*pair) for pair in weights)]
             finally:
+                self._graphs.last_resorts.remove(self._merge_sums)
                 for stand_in in self._stand_ins:
                     stand_in.grad = None  # so that autograd may take the sum without a copy
+
+    def _merge_sums(self) -> None:
+        """With no room for both, add the pieces straight to the gradients from earlier steps."""
+        for weight, stand_in in zip(self._weights.trainable, self._stand_ins, strict=True):
+            earlier = weight.grad if weight.is_leaf and self._graphs.accumulating else None
+            if earlier is None or earlier.is_sparse or private.has_gradient_hooks(weight):
+                continue
+            if stand_in.grad is not None and stand_in.grad is not earlier:
+                earlier.add_(stand_in.grad)
+            stand_in.grad = earlier
 
     def _backward_piece(self, index: int, inputs: Leaves, upstream: Leaves, sums: Leaves) -> None:
         if self._kept is not None:
@@ -158,6 +174,8 @@ class Split:
         else:
             piece, leaves = with_new_leaves(self._cut(inputs, index))
             outputs = self._replay(index, piece)
+            if self._graphs.evictions > self._evictions:  # this piece would fail as the last did
+                self._graphs.evict()
         torch.autograd.backward(*self._roots(index, outputs, upstream))
         window, dims = self._windows[index], dict(self._recipe.layout.dims)
         for path, leaf in leaves.items():
@@ -218,6 +236,12 @@ class Split:
         return [outputs[path] for path in paths], [shares[path] for path in paths]
 
 
+def _still_to_add(weight: Tensor, stand_in: Tensor) -> Tensor | None:
+    if stand_in.grad is not None and weight.is_leaf and stand_in.grad is weight.grad:
+        return weight.new_zeros(()).expand_as(weight)  # merged already, but its hooks must fire
+    return stand_in.grad
+
+
 class _Pieces(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, split: Split, outputs: list[Tensor], *tensors: Tensor) -> Any:
@@ -261,7 +285,7 @@ class _Carried:
             mean.add_(tensor, alpha=share)
 
     def store(self) -> None:
-        """Leave the sums of the counters, and one update of BatchNorm's statistics by their mean."""
+        """Leave the sums of the counters, and the mean of BatchNorm's updated statistics."""
         for key, total in self._totals.items():
             self._state.assign(key, total)
         for mean, tensor in zip(self._means, self._statistics, strict=True):

@@ -32,7 +32,7 @@ def _ddp_step(use):
     return Step([model], lambda: (use(lambda x: wrapped(x).square().mean(), x), reductions))
 
 
-@pytest.mark.parametrize("share", [0.95, 0.4])
+@pytest.mark.parametrize("share", [0.9, 0.4])
 def test_ddp_reduces_once_and_events_carry_the_rank(share):
     found, expected = squeezed(lambda: _ddp_step(lambda loss, x: loss(x).backward()), share)
     assert_same(found.outcome, expected.outcome)

@@ -1,0 +1,58 @@
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+from shutil import copy, copytree
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, **options
+    )
+
+
+def test_the_demo_runs_from_a_built_wheel(tmp_path):
+    pytest.importorskip("build")
+    copytree(ROOT / "oomguard", tmp_path / "source" / "oomguard")
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        copy(ROOT / name, tmp_path / "source")
+    python("-m", "build", "--wheel", "--outdir", tmp_path, tmp_path / "source", check=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "installed")
+    assert (tmp_path / "installed" / "oomguard" / "py.typed").exists()
+
+    done = python("-m", "oomguard", "demo", cwd=tmp_path / "installed")
+    assert done.returncode == 0, done.stderr
+    assert "it dies: CUDA out of memory" in done.stdout and (done.stdout + done.stderr).isascii()
+    assert "oomguard: step 1: out of memory" in done.stderr
+    roomy, guarded = map(float, re.findall(r"peak ([\d.]+) MiB", done.stdout))
+    assert guarded <= 0.4 * roomy + 0.01
+    assert float(re.search(r"runs 1 and 3: (\S+)", done.stdout)[1]) < 1e-4
+
+
+def test_the_command_line_starts_without_torch():
+    code = "import sys, oomguard.cli; assert 'torch' not in sys.modules"
+    assert python("-c", code, cwd=ROOT).returncode == 0
+
+
+def test_the_fine_tuning_example_ends_on_the_same_weights_on_a_small_card(tmp_path):
+    pytest.importorskip("timm")
+    from PIL import Image
+
+    for index in range(16):
+        folder = tmp_path / "my pictures" / ("caf\u00e9", "tea")[index % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.effect_noise((50, 40 + index), 60).save(
+            folder / f"{index}.{('JPG', 'png')[index % 2]}"
+        )
+    (folder / "._1.png").write_text("not a picture")
+    script = ROOT / "examples" / "finetune_resnet.py"
+    command = [script, folder.parent, "--scratch", "--model", "test_resnet", "--size", 96]
+    python(*command, "--out", "roomy.pt", cwd=tmp_path, check=True)
+    done = python(*command, "--memory-limit", "12MiB", "--compare-with", "roomy.pt", cwd=tmp_path)
+    assert "out of memory" in done.stderr and "16 pictures of 2 classes" in done.stdout
+    assert float(done.stdout.split()[-1]) < 1e-6

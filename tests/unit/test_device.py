@@ -1,0 +1,132 @@
+"""The CUDA and NVML code, against stand-ins that answer as their documentation says."""
+
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from oomguard import OOMGuardError, _device, _nvml, events, oomguard
+from oomguard.testing import memory_limit
+
+import smallcard
+from harness import assert_same, mlp
+
+GiB = 2**30
+CARD = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    state = SimpleNamespace(
+        free=GiB, reserved=2 * GiB, allocated=GiB, fraction=1.0, emptied=0, pids=[]
+    )
+    stats = lambda index: {  # noqa: E731
+        "allocated_bytes": {"all": {"current": state.allocated, "peak": state.allocated}},
+        "reserved_bytes": {"all": {"current": state.reserved}},
+    }
+    for name, function in {
+        "is_initialized": lambda: True,
+        "device_count": lambda: 1,
+        "current_device": lambda: 0,
+        "memory_reserved": lambda index: state.reserved,
+        "mem_get_info": lambda index: (state.free, 8 * GiB),
+        "memory_stats_as_nested_dict": stats,
+        "get_per_process_memory_fraction": lambda index: state.fraction,
+        "set_per_process_memory_fraction": lambda value, index: setattr(state, "fraction", value),
+        "empty_cache": lambda: setattr(state, "emptied", state.emptied + 1),
+        "get_device_properties": lambda device: SimpleNamespace(uuid="abc"),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, function, raising=False)
+
+    class NVMLError(Exception):
+        pass
+
+    def processes(handle):
+        if state.pids is None:
+            raise NVMLError
+        return [SimpleNamespace(pid=pid, usedGpuMemory=None) for pid in state.pids]
+
+    pynvml = SimpleNamespace(
+        NVMLError=NVMLError,
+        nvmlInit=lambda: None,
+        nvmlShutdown=lambda: None,
+        nvmlDeviceGetHandleByUUID={"GPU-abc": 0}.__getitem__,
+        nvmlDeviceGetComputeRunningProcesses=processes,
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", pynvml)
+    state.pids = [os.getpid()]
+    return state
+
+
+def test_headroom_counts_our_cache_and_our_cap(cuda):
+    assert (_device.memory(CARD).room, _device.memory(CARD).outside) == (3 * GiB, 5 * GiB)
+    assert not _device.is_tight([CARD])
+    cuda.fraction = 1 / 8
+    assert _device.memory(CARD).room == GiB and _device.is_tight([CARD])
+
+
+def test_memory_limit_sets_the_real_limit_and_puts_it_back(cuda, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with memory_limit("2GiB"):
+        assert (cuda.fraction, cuda.emptied) == (0.25, 1)
+    assert cuda.fraction == 1.0
+
+
+@pytest.mark.parametrize(
+    ("pids", "expected"),
+    [
+        ([os.getpid()], None),
+        ([os.getpid(), 7], "another process (pid 7)"),
+        ([99], None),  # a container sees itself under the host's id
+        ([98, 99], "another process"),
+        (None, "another process"),
+    ],
+)
+def test_who_else_holds_the_card(cuda, pids, expected):
+    cuda.pids = pids
+    assert _device.neighbours(CARD) == expected
+
+
+def test_the_real_nvml_without_a_driver_is_unknown_not_an_error():
+    assert _nvml.other_processes("no-such-card") is None
+
+
+def test_the_cache_is_left_alone_when_nothing_fails(cuda):
+    with oomguard():
+        mlp()(torch.randn(8, 8)).sum().backward()
+    assert cuda.emptied == 0
+
+
+def test_a_fragmented_card_gets_the_whole_batch_again_after_the_cache_is_freed(cuda):
+    model, x = mlp(), torch.randn(8, 8)
+    with oomguard(), smallcard.fail_once(after=3):
+        out = model(x)
+    assert torch.equal(out, model(x)) and cuda.emptied and events()[0].plan == "whole"
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_it_waits_for_a_neighbour_to_give_memory_back(cuda, monkeypatch, where):
+    model, x = mlp(), torch.randn(8, 8)
+    expected = torch.autograd.grad(model(x).sum(), model[0].weight)[0]
+    cuda.pids.append(7)
+
+    def leave(seconds):
+        cuda.free, smallcard.card.fail_from = 5 * GiB, -1
+
+    monkeypatch.setattr("time.sleep", leave)
+    with oomguard(), smallcard.fail_always(after=3 if where == "forward" else 22):
+        model(x).sum().backward()
+    assert_same(model[0].weight.grad, expected)
+    assert events()[0].kind == "waiting" and "pid 7" in events()[0].message
+    assert events()[1].where == where
+
+
+@pytest.mark.parametrize("wait", [0, 0.05])
+def test_the_wait_ends(cuda, wait):
+    model, x = mlp(), torch.randn(8, 8)
+    cuda.pids.append(7)
+    with pytest.raises(OOMGuardError, match="pid 7"), oomguard(wait=wait), smallcard.fail_always(0):
+        model(x)
+    assert [event.kind for event in events()] == ["waiting"] * bool(wait) + ["failed"]

@@ -1,0 +1,88 @@
+import threading
+
+import pytest
+import torch
+
+import oomguard as package
+from oomguard import events, oomguard
+
+from harness import assert_same, mlp, squeezed
+from zoo import ZOO
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"exact": "yes"},
+        {"micro_batch": 0},
+        {"micro_batch": 2.5},
+        {"micro_batch": True},
+        {"min_micro_batch": None},
+        {"micro_batch": 2, "min_micro_batch": 4},
+        {"batch_dim": -1},
+        {"wait": -1},
+        {"wait": float("nan")},
+        {"wait": "long"},
+        {"on_event": []},
+        {"microbatch": 4},
+    ],
+    ids=str,
+)
+def test_a_bad_option_fails_at_once_by_name(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        oomguard(**options)
+
+
+def test_the_public_surface():
+    assert all(hasattr(package, name) for name in package.__all__)
+    assert package.testing.__all__ == ["memory_limit"]
+
+
+def test_as_a_decorator():
+    model = mlp()
+
+    @oomguard(micro_batch=2)
+    def step(x, *, depth):
+        """Documented."""
+        return step(x, depth=depth - 1) if depth else model(x)
+
+    x = torch.randn(6, 8)
+    assert_same(step(x, depth=2), model(x))
+    assert (step.__name__, step.__doc__, events()[0].micro_batch) == ("step", "Documented.", 2)
+
+
+def test_a_generator_cannot_be_decorated():
+    with pytest.raises(TypeError, match="after the guard has ended"):
+        oomguard()(lambda: (yield))
+
+
+def test_min_micro_batch_is_a_floor_under_the_pieces():
+    found, expected = squeezed(ZOO["plain"], 0.2, min_micro_batch=100)
+    assert_same(found.outcome, expected.outcome)
+    assert [event.micro_batch for event in events() if event.plan != "retry"] == [128]
+
+
+def test_batch_dim_chooses_between_two_valid_dimensions():
+    model, shapes = mlp(), []
+    model.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2]))
+    with oomguard(micro_batch=3, batch_dim=1):
+        model(torch.randn(4, 6, 8))
+    assert shapes == [(4, 3), (4, 3)]
+
+
+def test_an_inner_block_has_its_own_options():
+    first, second, x = mlp(), mlp(), torch.randn(8, 8)
+    with oomguard(micro_batch=4):
+        with oomguard(micro_batch=2):
+            first(x)
+        second(x)
+    assert [event.micro_batch for event in events()] == [2, 4]
+
+
+def test_another_threads_model_is_left_alone():
+    model, x, results = mlp(), torch.randn(8, 8), []
+    with oomguard(micro_batch=2):
+        thread = threading.Thread(target=lambda: results.append(model(x)))
+        thread.start()
+        thread.join()
+    assert events() == [] and torch.equal(results[0], model(x))

@@ -1,0 +1,143 @@
+"""Each private PyTorch name does what we rely on it for."""
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from oomguard import _torch_private as private
+
+
+class Names(private.DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.aliases = [], []
+
+    def run(self, func, args, kwargs):
+        result = self.decomposed(func, args, kwargs)
+        if result is not NotImplemented:
+            return result
+        self.seen.append(func.overloadpacket.__name__)
+        self.aliases.append(private.alias(args[0]))
+        return func(*args, **kwargs)
+
+
+def test_composites_are_taken_apart_in_inference_mode():
+    with torch.inference_mode():
+        x = torch.ones(2, 2)
+        with Names() as mode:
+            nn.functional.linear(x, x)
+    assert "mm" in mode.seen and "linear" not in mode.seen
+
+
+def test_an_alias_shares_the_version_even_inside_a_mode_and_unobserved_hides_it():
+    x = torch.ones(2)
+    with Names() as mode:
+        x.sin()
+    x.add_(1)
+    assert mode.seen == ["sin"] and private.version(mode.aliases[0]) == private.version(x) == 1
+
+
+def test_schemas_say_what_is_written():
+    assert private.arguments_of(torch.ops.aten.mul_.Tensor) == (("self", True), ("other", False))
+
+
+def test_a_function_mode_can_be_lifted_from_under_another():
+    seen = []
+
+    class Records(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with Records() as mode, torch.device("meta"):
+        with private.without_mode(mode):
+            assert torch.ones(1).is_meta
+        torch.zeros(1)
+    assert torch.zeros in seen and torch.ones not in seen
+
+
+def test_storages_are_identified_and_their_users_counted():
+    x = torch.ones(4)
+    storage, view = x.untyped_storage(), x.detach()
+    assert private.storage_id(x) == private.storage_id(view) != private.storage_id(x.clone())
+    assert private.storage_id(x.to_sparse()) is None and private.tensors_on(storage) == 2
+    private.revive(view)
+    del view
+    assert private.tensors_on(storage) == 1
+
+
+def test_saved_tensors_take_hooks_after_the_fact():
+    x, packed = torch.ones(2, requires_grad=True), []
+    y = x.exp()
+    for saved in private.saved_without_hooks(y.grad_fn):
+        saved.register_hooks(lambda tensor: packed.append(1) or tensor.detach(), lambda t: t * 2)
+    y.sum().backward()
+    assert packed == [1] and torch.equal(x.grad, 2 * y.detach())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_is_noticed(reentrant):
+    seen = []
+
+    def look(x):
+        seen.append((private.inside_function_forward(), private.saved_hooks_are_free()))
+        return x
+
+    look(checkpoint(look, torch.ones(1, requires_grad=True), use_reentrant=reentrant))
+    assert seen == [(reentrant, reentrant), (False, True)]
+
+
+def test_transforms_are_noticed():
+    seen = []
+
+    def look(x):
+        seen.append(private.is_transforming())
+        return x.sum()
+
+    look(torch.ones(2))
+    torch.func.grad(look)(torch.ones(2))
+    torch.jit.trace(look, torch.ones(2), check_trace=False)
+    with torch.autograd.forward_ad.dual_level():
+        look(torch.ones(2))
+    assert seen == [False, True, True, True]
+
+
+def test_a_modules_tables_and_hooks():
+    norm = nn.BatchNorm1d(2)
+    model = nn.Sequential(norm)
+    assert isinstance(norm, private.BatchNorm) and "training" in private.MODULE_INTERNALS
+    assert private.children(model) == {"0": norm} and "running_mean" in private.buffers(norm)
+    assert private.is_view_of_parameter(private.parameters(norm)["weight"][:1])
+    assert not private.has_backward_hooks(norm) and not private.has_gradient_hooks(norm.bias)
+    norm.register_full_backward_hook(print)
+    norm.register_forward_hook(print)
+    norm.bias.register_hook(print)
+    assert private.has_backward_hooks(norm) and private.has_gradient_hooks(norm.bias)
+    assert [*map(len, private.forward_hooks(norm))] == [0, 1]
+    with nn.modules.module.register_module_forward_pre_hook(print):
+        assert [*map(len, private.global_forward_hooks())] == [1, 0]
+
+
+def test_compiled_modules_are_noticed():
+    model = nn.Linear(1, 1)
+    assert not private.is_compiled(model) and private.is_compiled(torch.compile(model))
+    model.compile()
+    assert private.is_compiled(model)
+
+
+def test_an_rnn_uses_swapped_weights_without_copying_them():
+    rnn = nn.GRU(2, 2)
+    private.parameters(rnn)["weight_ih_l0"] = weight = nn.Parameter(torch.ones(6, 2))
+    private.refresh_rnn(rnn)
+    assert vars(rnn)[private.RNN_CACHES[0]][0] is weight and not rnn._weights_have_changed()
+
+
+def test_retain_graph_is_visible_from_backward():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(private.backward_keeps_graph()))
+    y = x.sin()
+    y.backward(retain_graph=True)
+    y.backward()
+    assert seen == [True, False]
