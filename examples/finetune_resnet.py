@@ -46,7 +46,7 @@ def train(pictures, options):
                 loss.backward()
                 optimizer.step()
             bar.set_postfix(loss=loss.item())
-    return model.cpu().state_dict()
+    return model.cpu()
 
 
 def main():
@@ -71,11 +71,13 @@ def main():
         parser.error(str(error))
 
     with limit:
-        weights = train(pictures, options)
-    torch.save(weights, options.out)
+        model = train(pictures, options)
+    torch.save(model.state_dict(), options.out)
     print(f"Trained on {len(pictures)} pictures of {len(pictures.classes)} classes.")
     if earlier:
-        difference = max((weights[name] - earlier[name]).abs().max().item() for name in weights)
+        difference = max(
+            (p - earlier[name]).abs().max().item() for name, p in model.named_parameters()
+        )
         print(f"Largest difference from the earlier weights: {difference:.1e}")
 
 

@@ -4,13 +4,24 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["ApproximateStepWarning", "OOMGuardError", "accumulate", "events", "oomguard"]
+__all__ = [
+    "ApproximateStepWarning",
+    "OOMGuardError",
+    "accumulate",
+    "events",
+    "install",
+    "oomguard",
+    "suspended",
+    "uninstall",
+]
 
 if TYPE_CHECKING:
     from ._accumulate import accumulate
     from ._errors import ApproximateStepWarning, OOMGuardError
     from ._events import events
     from ._guard.block import oomguard
+    from ._guard.threads import suspended
+    from ._install import install, uninstall
 
 # Names load on first use, so that the command line starts without importing torch.
 _HOMES = {
@@ -18,13 +29,16 @@ _HOMES = {
     "OOMGuardError": "._errors",
     "accumulate": "._accumulate",
     "events": "._events",
+    "install": "._install",
     "oomguard": "._guard.block",
+    "suspended": "._guard.threads",
+    "uninstall": "._install",
 }
 
 
 def __getattr__(name: str) -> object:
-    if name == "testing":
-        return _import_module(".testing", __name__)
+    if name in ("testing", "yolov5"):
+        return _import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'oomguard' has no attribute {name!r}")
     value = globals()[name] = getattr(_import_module(_HOMES[name], __name__), name)

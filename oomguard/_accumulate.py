@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,12 +15,12 @@ from ._ambient import Random
 from ._batches import obvious_layout, partition
 from ._errors import Failure, failure_of
 from ._guard.block import oomguard
-from ._guard.guard import guarded
 from ._guard.records import kind_of, remember
 from ._guard.recovery import Recovery
 from ._guard.step import Step, describe
+from ._guard.threads import Hold
 from ._ops.evict import walk
-from ._options import Options
+from ._options import checked
 from ._planner import WHOLE, History, Plan, piece_counts
 from ._plans.call import Start
 from ._plans.probe import BATCH_NORM
@@ -53,7 +53,7 @@ def accumulate(
     Returns:
         The whole batch's loss, detached.
     """
-    block = oomguard(**options)
+    settings = checked(options)
     for name, function in (("loss_fn", loss_fn), ("weight", loss_fn if weight is None else weight)):
         if not callable(function):
             raise TypeError(
@@ -63,8 +63,8 @@ def accumulate(
         raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
     if not batch:
         raise TypeError("accumulate() needs the batch: accumulate(loss_fn, inputs, targets)")
-    with block, guarded(Options(**options)) as step:
-        return _Accumulation(step, loss_fn, flatten((batch, {})), scaler, weight).run()
+    with oomguard(**options), closing(Hold(settings)) as hold:
+        return _Accumulation(hold.step, loss_fn, flatten((batch, {})), scaler, weight).run()
 
 
 @dataclass

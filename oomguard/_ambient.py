@@ -87,6 +87,7 @@ class Ambient:
         self._devices = list(devices)
         self._random = Random(self._devices)
         self._autocast = autocast_settings(self._devices)
+        self._dtype = torch.get_default_dtype()  # Lightning sets it around the forward alone
 
     def coarsest(self) -> list[torch.dtype]:
         """Return the formats that the call may have rounded to, besides those of its tensors."""
@@ -99,6 +100,8 @@ class Ambient:
         with ExitStack() as stack:
             stack.callback(Random(self._devices).restore)
             self._random.restore()
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(self._dtype)
             for name, enabled, dtype in self._autocast:
                 if enabled or torch.is_autocast_enabled(name):
                     stack.enter_context(torch.autocast(name, dtype, enabled, cache_enabled=False))

@@ -4,8 +4,9 @@ CUDA, XPU and MPS differ only here. Nothing in this module creates a context or 
 """
 
 import gc
+import importlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,10 +78,18 @@ def memory(device: torch.device) -> Memory | None:
     return Memory(total, room, allocated["current"], reserved, allocated["peak"], outside)
 
 
+def room(devices: Iterable[torch.device]) -> int | None:
+    """Return the bytes that this process could hold on the smallest of ``devices``, if known."""
+    return min((each.room for each in _memories(devices) if each), default=None)
+
+
+def _memories(devices: Iterable[torch.device]) -> list[Memory | None]:
+    return [memory(device) for device in accelerators(devices) or [torch.device("cpu")]]
+
+
 def is_tight(devices: Iterable[torch.device]) -> bool:
     """Say whether a step that has fitted so far could plausibly stop fitting. Unknown means yes."""
-    found = [memory(device) for device in accelerators(devices) or [torch.device("cpu")]]
-    return any(each is None or each.room < 1.5 * each.peak for each in found)
+    return any(each is None or each.room < 1.5 * each.peak for each in _memories(devices))
 
 
 def is_fragmented() -> bool:
@@ -152,6 +161,27 @@ def limited(size: int) -> Iterator[None]:
         yield
     finally:
         _set_fraction(index, before)
+
+
+@contextmanager
+def limited_from_first_use(size: int) -> Iterator[None]:
+    """Like `limited`, but leave CUDA alone until a module runs: the program may yet pick a card."""
+    with ExitStack() as stack:
+
+        def begin(*_: object) -> None:
+            if torch.cuda.is_initialized():
+                hook.remove()
+                stack.enter_context(limited(size))
+
+        if torch.cuda.device_count():  # asks NVML, and so fixes nothing
+            hook = stack.enter_context(
+                torch.nn.modules.module.register_module_forward_pre_hook(begin)
+            )
+        else:
+            # A dispatch mode imports this at its first operation, which may be inside that import.
+            importlib.import_module("torch._dynamo")
+            stack.enter_context(_rehearsal.Card(size))
+        yield
 
 
 def _set_fraction(index: int, fraction: float) -> None:

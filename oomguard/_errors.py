@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from dataclasses import dataclass
 from types import FrameType
 
@@ -9,6 +10,7 @@ import torch
 
 from ._kinds import Kind, classify
 
+_SCRIPT = "The following operation failed in the TorchScript interpreter"
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
 
 
@@ -37,6 +39,18 @@ class ApproximateStepWarning(UserWarning):
     __module__ = "oomguard"
 
 
+class _Passing(threading.local):
+    failure: Failure | None = None
+
+
+_passing = _Passing()
+
+
+def note_in_passing(error: BaseException) -> None:
+    """Remember an error that leaves a dispatch mode: TorchScript passes it on without its text."""
+    _passing.failure = failure_of(error)
+
+
 def recognise(error: BaseException) -> Failure | None:
     """Describe ``error`` if freeing memory might cure it. None means: let it through untouched."""
     if isinstance(error, OOMGuardError) or not isinstance(error, RuntimeError):
@@ -45,6 +59,8 @@ def recognise(error: BaseException) -> Failure | None:
     if isinstance(inner, BaseException):
         return recognise(inner)
     message = str(error).strip()
+    if message.startswith(_SCRIPT) and message.endswith("RuntimeError:"):
+        return _passing.failure
     typed = isinstance(error, torch.OutOfMemoryError)
     kind = classify(message, default=Kind.DEVICE_OOM if typed else Kind.OTHER)
     # Of the host's shortages, only that of PyTorch's own allocator is about our tensors.

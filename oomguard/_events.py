@@ -26,6 +26,21 @@ class Event:
     rank: int | None = None
 
 
+@dataclass
+class Totals:
+    """Counts for the whole process, which the list of recent events cannot give."""
+
+    recoveries: int = 0
+    approximate_steps: int = 0
+    failures: int = 0
+
+    def __str__(self) -> str:
+        recoveries = f"{self.recoveries} {'recovery' if self.recoveries == 1 else 'recoveries'}"
+        steps = f"{self.approximate_steps} approximate step{'s' * (self.approximate_steps != 1)}"
+        return f"{recoveries}, {steps}"
+
+
+totals = Totals()
 _recent: deque[Event] = deque(maxlen=1000)
 
 
@@ -36,6 +51,8 @@ def events() -> list[Event]:
 
 def record(event: Event, *, log: bool) -> None:
     _recent.append(event)
+    totals.recoveries += event.kind == "recovered"
+    totals.failures += event.kind == "failed"
     if not log or not _logger.isEnabledFor(logging.WARNING):
         return
     rank = "" if event.rank is None else f"rank {event.rank}, "

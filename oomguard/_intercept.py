@@ -39,14 +39,20 @@ def current() -> Handler | None:
     return _local.handler
 
 
-@contextmanager
-def handling(handler: Handler | None) -> Iterator[None]:
+def swap(handler: Handler | None) -> Handler | None:
+    """Set this thread's handler, and return the one it had."""
     global _original, _patched
     if not _patched:
         _original, _patched = nn.Module.__call__, True
         nn.Module.__call__ = _module_call  # type: ignore[method-assign,assignment]
     before, _local.handler = _local.handler, handler
+    return before
+
+
+@contextmanager
+def handling(handler: Handler | None) -> Iterator[None]:
+    before = swap(handler)
     try:
         yield
     finally:
-        _local.handler = before
+        swap(before)

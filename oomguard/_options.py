@@ -1,8 +1,9 @@
 """The guard's options, checked once for every way in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
+from typing import Any
 
 from ._events import Event
 
@@ -32,6 +33,14 @@ class Options:
                 )
         if self.on_event is not None and not callable(self.on_event):
             raise TypeError(f"on_event must be a function of one event, not {self.on_event!a}")
+
+
+def checked(options: dict[str, Any]) -> Options:
+    """Return the options that were passed on by name."""
+    names = [each.name for each in fields(Options)]
+    for name in options.keys() - names:
+        raise TypeError(f"there is no option {name!a}. The options are: {', '.join(names)}")
+    return Options(**options)
 
 
 def _check_number(name: str, value: float, kind: type, least: int) -> None:

@@ -53,7 +53,7 @@ def ladder(counts: list[int], *, exact: bool, recompute: bool, offload: bool) ->
 
 
 @dataclass(frozen=True)
-class _Failed:
+class Failed:
     plan: Plan
     load: int
     late: bool  # the forward fitted, and memory ran out afterwards
@@ -71,7 +71,7 @@ class _Failed:
 class History:
     """What is known of one model on one kind of input. ``load`` is the input's element count."""
 
-    failures: list[_Failed] = field(default_factory=list)
+    failures: list[Failed] = field(default_factory=list)
     calm: int = 0  # steps in a row that ran whole on an input no larger than an earlier one
     _largest: int = 0
     _patience: int = _FIRST_PATIENCE
@@ -121,9 +121,9 @@ class History:
             self._patience = min(2 * self._patience, _LAST_PATIENCE)
         self._trying, self._waited, self.calm = None, 0, 0
         kept = [each for each in self.failures if (each.plan, each.load) != (plan, load)]
-        self.failures = [*kept, _Failed(plan, load, late)][-_MOST_FAILURES:]
+        self.failures = [*kept, Failed(plan, load, late)][-_MOST_FAILURES:]
 
-    def _against(self, plan: Plan, load: int) -> list[_Failed]:
+    def _against(self, plan: Plan, load: int) -> list[Failed]:
         return [each for each in self.failures if each.rules_out(plan, load)]
 
     def _first_open(self, plans: list[Plan], load: int) -> int:

@@ -78,14 +78,23 @@ class _Table:
 
     def __init__(self, table: Any, own: bool, names: list[str] | None = None) -> None:
         self.table, self._own, self._names = table, own, names
-        self.before = dict(table) if names is None else {name: table[name] for name in names}
+        self.before = self._entries()
+
+    def _entries(self) -> dict[Any, Any]:
+        if isinstance(self.table, _Cell):
+            return self.table.entries()
+        # Past a subclass's own methods, which may do anything.
+        if self._names is None:
+            return dict(dict.items(self.table))
+        return {name: self.table[name] for name in self._names if name in self.table}
 
     def retaken(self) -> "_Table":
         return _Table(self.table, self._own, self._names)
 
     def changes(self, everything: bool = False) -> Iterator[tuple[Any, Any, Any]]:
-        for key in self._names or {**self.before, **self.table}:
-            old, new = self.before.get(key, _MISSING), self.table.get(key, _MISSING)
+        now = self._entries()
+        for key in self.before | now:
+            old, new = self.before.get(key, _MISSING), now.get(key, _MISSING)
             if new is not old and (everything or self._own or _holds_tensor((old, new))):
                 yield key, old, new
 
@@ -125,14 +134,16 @@ class _Cell:
     def __init__(self, cell: CellType, name: str) -> None:
         self._cell, self._name = cell, name
 
-    def __getitem__(self, name: str) -> Any:
-        return self._cell.cell_contents
+    def entries(self) -> dict[str, Any]:
+        with suppress(ValueError):  # not bound
+            return {self._name: self._cell.cell_contents}
+        return {}
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._cell.cell_contents = value
 
-    def get(self, name: str, default: Any) -> Any:
-        return self._cell.cell_contents
+    def __delitem__(self, name: str) -> None:
+        del self._cell.cell_contents
 
 
 def _holds_tensor(value: Any) -> bool:
@@ -140,9 +151,11 @@ def _holds_tensor(value: Any) -> bool:
 
 
 class Snapshot:
-    """The state of some modules at one moment, and of the containers among some arguments."""
+    """The state of some modules at one moment, and of any ``others`` that hold state."""
 
-    def __init__(self, modules: Iterable[nn.Module], arguments: Iterable[Any] = ()) -> None:
+    def __init__(
+        self, modules: Iterable[nn.Module], others: Iterable[Any] = (), *, copy_tensors: bool = True
+    ) -> None:
         modules = list(modules)
         self._tables: list[_Table] = []
         self._lists: list[_Items] = []
@@ -150,13 +163,12 @@ class Snapshot:
         self._generators: list[tuple[Any, Callable[[], object]]] = []
         self.uncopied: list[Tensor] = []
         self._seen = {id(module) for module in modules}
-        self._copying = True
+        self._copying = copy_tensors
         for module in modules:
             self._add_module(module)
         for hooks in private.global_forward_hooks() if modules else ():
             self._add_all(hooks.values(), 4, False)
-        self._copying = False
-        self._add_all(arguments, 4, True)
+        self._add_all(others, 4, True)
         self._seen.clear()
 
     def restore(self, *, everything: bool = False) -> None:
@@ -197,16 +209,17 @@ class Snapshot:
                     found[id(table.table), key] = old, new
         for part in self._lists:
             if part.changed():
-                found[id(part.items), "a list"] = None, list(part.items)
+                found[id(part.items), None] = None, list(part.items)
         with private.unobserved():
             for each in self._contents:
                 if each.changed():
-                    found[id(each.tensor), "a buffer"] = None, each.tensor
+                    found[id(each.tensor), None] = None, each.tensor
         return found
 
-    def assign(self, key: tuple[int, Any], value: Any) -> None:
-        """Set an entry that `changes` reported."""
-        next(each for each in self._tables if id(each.table) == key[0]).table[key[1]] = value
+    def table(self, owner: int) -> Any:
+        """Return the dict that `changes` reported by this id, if this snapshot has it."""
+        tables = (each.table for each in self._tables if isinstance(each.table, dict))
+        return next((table for table in tables if id(table) == owner), None)
 
     def _add_module(self, module: nn.Module) -> None:
         attributes = vars(module)
@@ -254,9 +267,9 @@ class Snapshot:
 
     def _add_holder(self, value: Any, depth: int, own: bool) -> None:
         if isinstance(value, dict):
-            if len(value) <= _LONGEST_COPY:
+            if dict.__len__(value) <= _LONGEST_COPY:
                 self._tables.append(_Table(value, own))
-                self._add_all(list(value.values()), depth, own)
+                self._add_all(self._tables[-1].before.values(), depth, own)
         elif isinstance(value, list | deque | tuple):
             if not isinstance(value, tuple):
                 self._lists.append(_Items(value))
@@ -281,9 +294,8 @@ class Snapshot:
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
-            with suppress(ValueError):  # not bound yet
-                self._tables.append(_Table(_Cell(cell, name), False, [name]))
-                values.append(cell.cell_contents)
+            self._tables.append(_Table(_Cell(cell, name), False))
+            values += self._tables[-1].before.values()
         self._add_all((*values, *(function.__defaults__ or ())), depth, False)
 
 

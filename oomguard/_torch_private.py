@@ -13,6 +13,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ._errors import note_in_passing
+
 BatchNorm = _BatchNorm
 # What an RNN caches of its weights.
 RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
@@ -32,9 +34,13 @@ class DispatchMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(func, torch._ops.OpOverload):
             return func(*args, **(kwargs or {}))
-        if any(kind not in (Tensor, nn.Parameter) for kind in types):
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and we see the operations it runs
-        return self.run(func, args, kwargs or {})
+        try:
+            return self.run(func, args, kwargs or {})
+        except RuntimeError as error:
+            note_in_passing(error)
+            raise
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -74,15 +80,33 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def add_mode(mode: TorchFunctionMode) -> None:
+    """Put a function mode under the others, which may then be left before or after it.
+
+    Only the mode of ``set_default_device`` stays lower: it insists on the bottom.
+    """
+    stack = torch.overrides._get_current_function_mode_stack()
+    default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    devices = sum(other is default for other in stack[:1])
+    _set_function_modes([*stack[:devices], mode, *stack[devices:]])
+
+
+def remove_mode(mode: TorchFunctionMode) -> bool:
+    """Take a function mode off the stack, wherever it is. Say whether it was there."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    others = [other for other in stack if other is not mode]
+    _set_function_modes(others)
+    return len(others) < len(stack)
+
+
 @contextmanager
 def without_mode(mode: TorchFunctionMode) -> Iterator[None]:
-    """Take one function mode off the stack for a while, wherever on the stack it is."""
-    stack = torch.overrides._get_current_function_mode_stack()
-    _set_function_modes([other for other in stack if other is not mode])
+    removed = remove_mode(mode)
     try:
         yield
     finally:
-        _set_function_modes(stack)
+        if removed:
+            add_mode(mode)
 
 
 def _set_function_modes(modes: list[Any]) -> None:

@@ -21,6 +21,7 @@ class Step:
     modules: list[nn.Module]
     body: Callable[[], object]
     leaves: list[torch.Tensor] = field(default_factory=list)
+    tolerance: float = 1e-9
 
     def outcome(self, returned):
         found = {"returned": returned, "leaves": [leaf.grad for leaf in self.leaves]}
@@ -37,6 +38,7 @@ class Measured:
     peak: int
     allocations: int
     refusals: int
+    tolerance: float
 
     def room(self, share):
         """Bytes for all that must stay, and for ``share`` of the activations."""
@@ -52,7 +54,8 @@ def build(make):
 
 def settle():
     """Free what earlier runs left. A failed backward's queued work waits for the next backward."""
-    torch.ones((), requires_grad=True).neg().backward()
+    with torch.inference_mode(False):
+        torch.ones((), requires_grad=True).neg().backward()
     gc.collect()
 
 
@@ -64,7 +67,8 @@ def measure(make, guard=nullcontext, card_state=nullcontext):
     with card_state(), guard():
         returned = step.body()
     counts = card.requests - requests, card.refusals - refusals
-    return Measured(step.outcome(returned), card.live - before, card.peak - before, *counts)
+    sizes = card.live - before, card.peak - before
+    return Measured(step.outcome(returned), *sizes, *counts, step.tolerance)
 
 
 def room(size):
@@ -77,8 +81,8 @@ def squeezed(make, share, **options):
     expected = measure(make)
     try:
         measure(make, card_state=lambda: room(expected.room(share)))
-    except torch.OutOfMemoryError:
-        pass
+    except RuntimeError as error:
+        assert "CUDA out of memory" in str(error)
     else:
         raise AssertionError("the unguarded step fits")
     found = measure(make, lambda: oomguard(**options), lambda: room(expected.room(share)))

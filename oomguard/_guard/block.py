@@ -5,14 +5,12 @@ import inspect
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import ParamSpec, TypeVar
 
 from .._events import Event
 from .._options import Options
-from .guard import guarded
-from .step import Step
+from .threads import Hold
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -51,21 +49,22 @@ class oomguard:
             wait=wait,
             on_event=on_event,
         )
-        self._open: dict[int, list[tuple[AbstractContextManager[Step], Step]]] = {}
+        self._open: dict[int, list[Hold]] = {}
 
     def __enter__(self) -> None:
-        block = guarded(self._options)
-        self._open.setdefault(threading.get_ident(), []).append((block, block.__enter__()))
+        self._open.setdefault(threading.get_ident(), []).append(Hold(self._options))
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, frames: TracebackType | None
     ) -> None:
-        block, step = self._open[threading.get_ident()].pop()
-        block.__exit__(None, None, None)
-        if error is not None and (failure := step.unhandled(error)):
-            traceback.clear_frames(frames)
-            verdict = "memory ran out in code that the guard cannot retry."
-            raise step.give_up(failure, verdict) from error
+        hold = self._open[threading.get_ident()].pop()
+        try:
+            if error is not None and (failure := hold.step.unhandled(error)):
+                traceback.clear_frames(frames)
+                verdict = "memory ran out in code that the guard cannot retry."
+                raise hold.step.give_up(failure, verdict) from error
+        finally:
+            hold.close()
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
         if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):

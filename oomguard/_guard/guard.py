@@ -1,24 +1,19 @@
 """The guard of one thread: it catches model calls, and the operations around them."""
 
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+import sys
+from contextlib import nullcontext
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 from torch.overrides import TorchFunctionMode
 
 from .. import _intercept
 from .. import _torch_private as private
 from .._ops.retry import Retry, retrying
-from .._options import Options
 from .._plans.call import Call
 from .._plans.split import check_observable
 from .._tree import tensors_in
@@ -29,23 +24,33 @@ _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _OBSERVERS = (Tensor.register_hook, Tensor.retain_grad)
 # Their forward talks to other devices and then calls the model, which is what we catch.
 _WRAPPERS = frozenset({"DistributedDataParallel", "DataParallel", "_FabricModule"})
-
-
-class _Local(threading.local):
-    guard: "Guard | None" = None
-
-
-_local = _Local()
+# Functions that find a batch size by running out of memory, and the files they live in.
+_FINDERS = {
+    "autobatch": "autobatch.py",  # YOLOv5 and Ultralytics
+    "profile": "torch_utils.py",
+    "profile_ops": "torch_utils.py",
+    "_scale_batch_size": "batch_size_scaling.py",  # Lightning
+}
 
 
 class Guard(TorchFunctionMode):
-    def __init__(self, options: Options) -> None:
+    def __init__(self, step: Step) -> None:
         super().__init__()
-        self.step = Step(options)
+        self.step = step
+        self.holds: list[Any] = []
+        self._displaced: _intercept.Handler | None = None
+
+    def switch_on(self) -> None:
+        private.add_mode(self)
+        self._displaced = _intercept.swap(self.call_module)
+
+    def switch_off(self) -> None:
+        _intercept.swap(self._displaced)
+        private.remove_mode(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or _local.guard is not self:
+        if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         if func in _BACKWARDS:
             return self._backward(func, args, kwargs)
@@ -57,6 +62,8 @@ class Guard(TorchFunctionMode):
         return result
 
     def _backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if _is_finding_batch_size():
+            return func(*args, **kwargs)
         step = self.step
         asked = list(tensors_in(args[1:2] if func is torch.autograd.grad else kwargs.get("inputs")))
         for tensor in asked:
@@ -75,56 +82,41 @@ class Guard(TorchFunctionMode):
 
     def call_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         step = self.step
-        if _local.guard is not self:
-            return _intercept.call_plainly(module, args, kwargs)
-        if _is_wrapper(type(module)):  # type: ignore[arg-type]
+        if _is_wrapper(module):
             if step.observer is not None:
                 step.observer.wrapper_called(module)
             return _intercept.call_plainly(module, args, kwargs)
         if next(module.parameters(), None) is None:  # losses and metrics are just operations
             return _intercept.call_plainly(module, args, kwargs)
         with private.without_mode(self), _intercept.handling(None):
-            if private.is_transforming():
+            if private.is_transforming() or _is_finding_batch_size():
                 return _intercept.call_plainly(module, args, kwargs)
             if step.optimizer_stepped:  # the block holds a whole loop, or two networks' turns
                 step.begin()
             with step.during("forward"):
-                return Recovery(step, Call(module, args, kwargs)).run()
+                return Recovery(step, Call(module, args, kwargs, step.extra_state)).run()
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    names = _class_names(module.__class__)  # type: ignore[arg-type]
+    # Under DDP, Lightning sends the whole training_step through the module's forward.
+    redirected = "ForwardRedirection" in getattr(vars(module).get("forward"), "__qualname__", "")
+    return redirected or not names.isdisjoint(_WRAPPERS)
 
 
 @cache
-def _is_wrapper(kind: Any) -> bool:
-    return any(base.__name__ in _WRAPPERS for base in kind.__mro__)
+def _class_names(kind: Any) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)
 
 
-@contextmanager
-def guarded(options: Options) -> Iterator[Step]:
-    """Guard this thread. Inside another guard, only the options change."""
-    with ExitStack() as stack:
-        guard = _local.guard
-        if guard is None:
-            _hook_into_torch()
-            guard = _local.guard = Guard(options)
-            stack.callback(setattr, _local, "guard", None)
-            stack.enter_context(guard)
-            stack.enter_context(_intercept.handling(guard.call_module))
-        else:
-            stack.callback(setattr, guard.step, "options", guard.step.options)
-            guard.step.options = options
-        yield guard.step
-
-
-@cache
-def _hook_into_torch() -> None:
-    """Add the process-wide hooks, once. They do nothing on a thread that has no guard."""
-    register_optimizer_step_pre_hook(lambda *_: _note_optimizer(running=True))
-    register_optimizer_step_post_hook(lambda *_: _note_optimizer(running=False))
-    if hasattr(os, "register_at_fork"):  # a DataLoader worker inherits the thread that forked it
-        os.register_at_fork(after_in_child=lambda: setattr(_local, "guard", None))
-
-
-def _note_optimizer(*, running: bool) -> None:
-    if not torch.compiler.is_compiling() and _local.guard is not None:
-        step = _local.guard.step
-        step.in_optimizer = running
-        step.optimizer_stepped |= not running
+def _is_finding_batch_size() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        code = frame.f_code
+        if (
+            code.co_name in _FINDERS
+            and os.path.basename(code.co_filename) == _FINDERS[code.co_name]
+        ):
+            return True
+        frame = frame.f_back
+    return False

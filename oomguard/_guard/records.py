@@ -1,16 +1,18 @@
 """What has been learned about each model. It outlives the block, and is not kept on the model."""
 
+import math
 import sys
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .. import _device
 from .. import _torch_private as private
 from .._ambient import autocast_settings
-from .._planner import History, Plan
+from .._planner import Failed, History, Plan
 from .._plans.call import Call
 from .._plans.probe import Verdict
 from .._tree import Tree
@@ -24,12 +26,15 @@ _MOST_VERDICTS = 8
 class Record:
     """One model, in one mode, on one kind of input."""
 
+    name: str  # of the kind, the same in every process
     history: History = field(default_factory=History)
+    room: int | None = None  # the device's, when a plan last failed
     round: int = -1  # the last one in which it was called
     steps: int = 0
     watched: bool = False  # a forward has been seen from end to end
     runs_once: str | None = None  # what the forward does that must not be repeated
     leaks: bool = False
+    shortfall: tuple[int, int] = (0, 1)  # of backward after a whole forward, and at which load
     tried_freeing: bool = False
     unsafe_blocks: set[int] = field(default_factory=set)
     announced: set[Plan | str] = field(default_factory=set)
@@ -55,9 +60,17 @@ class Record:
         self._verdicts[settings] = Verdict(reason=reason, lasts=sys.maxsize), self.steps, 0
 
 
+class Inherited(NamedTuple):
+    """What an earlier process learned about one kind of input."""
+
+    failures: list[Failed]
+    room: int | None
+
+
 @dataclass
-class _Model:
+class Model:
     records: dict[Hashable, Record] = field(default_factory=dict)
+    inherited: dict[str, Inherited] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
 
 
@@ -65,25 +78,34 @@ _models = WeakIdKeyDictionary()
 
 
 def record_for(call: Call) -> Record:
-    records = _known(call.model).records
+    model = known(call.model)
     dtype = call.weights.all[0].dtype
     mode = call.model.training, call.has_graph, dtype, autocast_settings(call.devices)
-    kind = mode, frozenset(call.devices), kind_of(call.tree)
-    return remember(records, kind, records.get(kind) or Record(), _MOST_KINDS)
+    inputs = kind_of(call.tree)
+    kind = mode, frozenset(call.devices), inputs
+    record = model.records.get(kind)
+    if record is None:
+        record = Record(" ".join([repr(mode), *sorted(map(repr, inputs))]))
+        failures, record.room = model.inherited.pop(record.name, ([], None))
+        if failures and (_device.room(call.devices) or 0) <= 1.1 * (record.room or math.inf):
+            record.history.failures = failures  # not on a card that is known to be bigger
+    return remember(model.records, kind, record, _MOST_KINDS)
 
 
 def first_time(model: nn.Module, reason: str) -> bool:
     """Say whether the user has yet to be warned of ``reason``, and assume that they now will be."""
-    warned = _known(model).warned
+    warned = known(model).warned
     new = reason not in warned
     warned.add(reason)
     return new
 
 
-def kind_of(tree: Tree) -> Hashable:
+def kind_of(tree: Tree) -> frozenset[Hashable]:
     """Describe some arguments without their sizes, which include the lengths of lists."""
     return frozenset(
-        (path[:2], leaf.dtype, leaf.dim()) if isinstance(leaf, Tensor) else (path[:2], type(leaf))
+        (path[:2], leaf.dtype, leaf.dim())
+        if isinstance(leaf, Tensor)
+        else (path[:2], type(leaf).__name__)
         for path, leaf in tree.leaves.items()
     )
 
@@ -108,11 +130,16 @@ def _switch(value: Any) -> Hashable:
     return value if isinstance(value, str) else None
 
 
-def _known(model: nn.Module) -> _Model:
+def known(model: nn.Module) -> Model:
     if model not in _models:
-        _models[model] = _Model()
-    known: _Model = _models[model]
-    return known
+        _models[model] = Model()
+    found: Model = _models[model]
+    return found
+
+
+def peek(model: nn.Module) -> Model | None:
+    found: Model | None = _models.get(model)
+    return found
 
 
 def remember(table: dict[Any, _T], key: Any, value: _T, most: int) -> _T:

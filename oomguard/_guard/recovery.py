@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from .. import _device
@@ -17,7 +18,7 @@ from .._ops.watch import Watch
 from .._planner import WHOLE, Plan, ladder, piece_counts
 from .._plans import whole
 from .._plans.call import Call, Irreversible, Start, Unfit
-from .._plans.margin import Footprint
+from .._plans.margin import Footprint, claim
 from .._plans.probe import Leak, Verdict, doubt, probe
 from .._plans.recompute import Redo, can_recompute
 from .._plans.split import Split
@@ -39,7 +40,7 @@ class Recovery:
         self._suspected = False  # an error that may not be about memory has had its one try
         self._verdict: Verdict | None = None
         self._watch: Watch | None = None
-        self._last_plan: Plan | None = None
+        self._plans: list[Plan] = []
         self._count_step()
         self.start: Start = retrying(step, Start, (call,))
         self._obstacle = self._find_obstacle()
@@ -69,6 +70,14 @@ class Recovery:
             self._step.graphs.note(flatten(result).tensors())
         if plan != WHOLE or self._failure:
             self._announce(plan)
+        if self._step.micro_batch is None:
+            recipe = self._verdict.recipe if self._verdict else None
+            samples = (
+                recipe.layout.size(call.tree)
+                if recipe
+                else call.likely_samples(self._options.batch_dim)
+            )
+            self._step.micro_batch = samples and -(-samples // plan.pieces)
         return result
 
     def _search(self) -> tuple[Plan, Any]:
@@ -104,7 +113,8 @@ class Recovery:
             stack.callback(setattr, step, "attempting", False)
             step.attempting = True
             self._watch = watch = self._cover(plan, stack)
-            footprint = stack.enter_context(Footprint()) if self._is_untested(plan) else None
+            measured = self._is_untested(plan) or (watch is not None and call.has_graph)
+            footprint = stack.enter_context(Footprint()) if measured else None
             if plan.pieces == 1:
                 result = run(call.args, call.kwargs)
             else:
@@ -113,19 +123,32 @@ class Recovery:
                 split = Split(call, self.start.state, recipe, plan.pieces, run, plan.exact)
                 split.on_refusal = partial(record.refuse_splitting, self._settings)
                 result = split.run(call, step.graphs)
-        if footprint is not None:
-            footprint.claim_room(call.weights.trainable, generous=self._history.is_trying)
         if watch is not None and not record.leaks:
             record.watched = True
             record.runs_once = watch.objection or (_EDITS if self.start.edits.seen() else None)
         if (plan.pieces > 1 or plan.recompute) and self.start.edits.seen():
             record.runs_once = _EDITS
             raise self._cannot_repeat(_EDITS)
+        if call.has_graph and not self.runs_once and plan not in self._plans[-1:]:
+            claim(self._shortfall(plan, footprint), call.weights.trainable)
         return result
+
+    def _shortfall(self, plan: Plan, footprint: Footprint | None) -> int:
+        """Return the bytes that must be free now for backward to have a chance."""
+        call, record = self.call, self._record
+        if footprint is None:
+            size, load = record.shortfall if plan == WHOLE else (0, 1)
+            return size * call.load // load
+        if plan == WHOLE:
+            record.shortfall = footprint.least_shortfall(), call.load
+        finer = any(other.pieces > plan.pieces > 1 and other.exact for other in self._plans)
+        if finer or self._history.is_trying:
+            return footprint.likely_shortfall(call.weights.trainable)
+        return footprint.least_shortfall()
 
     def _is_untested(self, plan: Plan) -> bool:
         """Say whether backward has yet to be seen to fit, while another plan could take over."""
-        if self.runs_once or not self.call.has_graph or plan == self._last_plan:
+        if self.runs_once or not self.call.has_graph or plan in self._plans[-1:]:
             return False
         is_new = plan != WHOLE and plan not in self._record.announced
         return (
@@ -198,9 +221,8 @@ class Recovery:
         options, load = self._options, self.call.load
         if self._history.fits_whole(load) and options.micro_batch is None and not self._tried:
             return WHOLE
-        plans = self._ladder()
-        self._last_plan = plans[-1]
-        plan = self._history.choose(plans, load, self._tried)
+        self._plans = self._ladder()
+        plan = self._history.choose(self._plans, load, self._tried)
         if plan is not None and plan.pieces > 1 and plan.exact and self._step.observer is not None:
             self._step.observer.about_to_split(self._failure)
         return plan
@@ -253,6 +275,8 @@ class Recovery:
             return "runs under checkpointing or other saved-tensor hooks"
         if any(nn.parameter.is_lazy(tensor) for tensor in call.weights.all):
             return "has yet to create its weights"
+        if not self._record.watched and any(map(_sets_scripted_attributes, call.modules)):
+            return "changes attributes inside TorchScript"
         fsdp = sys.modules.get("torch.distributed.fsdp")
         if fsdp and any(
             "FSDP" in type(m).__name__ or "FullySharded" in type(m).__name__ for m in call.modules
@@ -282,6 +306,7 @@ class Recovery:
         new = plan not in record.announced and not self._history.is_trying
         if new or self._failure:
             record.announced.add(plan)
+            record.room = _device.room(self.call.devices)
             text = step.news(running, self._failure, reason and f"{self.call.name} {reason}")
             self._report("recovered" if self._failure else "planned", text, plan, log=new)
         if reason:
@@ -323,3 +348,8 @@ class Recovery:
         record.leaks = True
         record.runs_once = "keeps tensors from its forward where oomguard cannot take them back"
         return self._cannot_repeat(record.runs_once)
+
+
+def _sets_scripted_attributes(module: nn.Module) -> bool:
+    scripted = isinstance(module, torch.jit.ScriptModule)
+    return scripted and "prim::SetAttr" in str(getattr(module, "inlined_graph", ""))

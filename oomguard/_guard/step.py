@@ -25,9 +25,10 @@ from .._options import Options
 from .._planner import Plan
 from .._plans.call import Call
 from .._sizes import format_size
-from .records import Record, first_time
+from .records import Record, first_time, remember
 
 _CALM = 50  # steps after which a roomy device needs no operation-by-operation cover
+_MOST_CALLS = 256
 _POLL = 0.25  # seconds
 _FORBID = "exact=True forbids this."
 _numbers = itertools.count(1)
@@ -53,7 +54,8 @@ class Step:
         self.observer: Observer | None = None
         self.graphs = Graphs()
         self.phase: str | None = None
-        self.in_optimizer = False
+        self.extra_state: list[Any] = []  # what a framework changes when a forward calls into it
+        self._in_optimizer = self._in_closure = False
         self.attempting = False  # a failure now is answered with another plan
         self._calls: dict[Record, tuple[Plan, int]] = {}
         self._devices: set[torch.device] = set()
@@ -65,22 +67,30 @@ class Step:
         self.optimizer_stepped = False
         self._backward_ran = False
         self._waited = 0.0
-        self._rescue_reported = False
+        self._rescue_reported = self._approximate = False
+        self.micro_batch: int | None = None  # of the first model call
         self._calls = {r: call for r, call in self._calls.items() if r.round >= self.round - 4}
 
     @contextmanager
     def during(self, phase: str) -> Iterator[None]:
         before, self.phase = self.phase, phase
+        if phase == "forward" and self._in_optimizer:  # its closure, which comes before the update
+            self._in_optimizer, self._in_closure = False, True
         try:
             yield
         finally:
             self.phase = before
             if phase == "backward":
                 self.round, self._backward_ran = next(_rounds), True
+                self._in_optimizer |= self._in_closure
+
+    def note_optimizer(self, *, running: bool) -> None:
+        self._in_optimizer, self._in_closure = running, False
+        self.optimizer_stepped |= not running
 
     def add_call(self, record: Record, plan: Plan, load: int, devices: set[torch.device]) -> None:
         """Note a call whose graph now takes up memory."""
-        self._calls[record] = plan, load
+        remember(self._calls, record, (plan, load), _MOST_CALLS)
         self._devices |= devices
 
     def is_armed(self) -> bool:
@@ -135,7 +145,7 @@ class Step:
 
     @property
     def place(self) -> str:
-        return self.phase or ("optimizer.step()" if self.in_optimizer else "the step")
+        return self.phase or ("optimizer.step()" if self._in_optimizer else "the step")
 
     def where(self) -> str:
         line = user_frame()[1].encode("ascii", "backslashreplace").decode()
@@ -168,7 +178,7 @@ class Step:
         error = guard_error(failure, verdict, *details, self._state(), advice)
         if not self.attempting:
             self.report("failed", verdict, log=False, where=self.place)
-            self.in_optimizer = False
+            self._in_optimizer = False
         return error
 
     def _state(self) -> str:
@@ -184,6 +194,9 @@ class Step:
         return f"{weights}. Earlier gradients are intact."
 
     def warn_approximate(self, call: Call, running: str, reason: str) -> None:
+        # With no optimizer to end a step, as in validation, each call counts as one.
+        _events.totals.approximate_steps += not (self._approximate and call.has_graph)
+        self._approximate = True
         if first_time(call.model, reason):
             message = f"oomguard: running {running} is approximate: {call.name} {reason}. {_FORBID}"
             warnings.warn(ApproximateStepWarning(message), stacklevel=user_frame()[0])
@@ -218,7 +231,5 @@ def describe(plan: Plan, samples: int | None) -> str:
         text = (
             f"{samples} samples as {plan.pieces} x {'up to ' * bool(samples % plan.pieces)}{size}"
         )
-    extras = ["recomputing activations"] * plan.recompute + [
-        "offloading activations"
-    ] * plan.offload
-    return ", ".join([text, " and ".join(extras)]) if extras else text
+    extras = " and ".join(["recomputing"] * plan.recompute + ["offloading"] * plan.offload)
+    return f"{text}, {extras} activations" if extras else text

@@ -31,7 +31,9 @@ class Watch(private.DispatchMode):
             self.object("edits its input, a weight or a large buffer in place")
         result = self.execute(func, args, kwargs)
         read = {private.storage_id(tensor) for tensor in tensors_in((args, kwargs))}
-        tainted = not read.isdisjoint(self._from_inputs)
+        name = func.overloadpacket.__name__
+        takes_values = not name.startswith("new_") and not name.endswith("_like")
+        tainted = takes_values and not read.isdisjoint(self._from_inputs)
         for tensor in tensors_in(result):
             key = private.storage_id(tensor)
             if key is not None and (key not in read or func is torch.ops.aten.lift_fresh.default):

@@ -83,7 +83,14 @@ def _stand_in(tensor: Tensor, trainable: bool) -> Tensor:
 
 
 class Call:
-    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        extra_state: list[Any],
+    ) -> None:
+        self.extra_state = extra_state
         self.model, self.args, self.kwargs = model, args, kwargs
         self.name = ascii(type(model).__name__).strip("'")
         self.modules = modules_of(model)
@@ -94,6 +101,11 @@ class Call:
         self.devices = {tensor.device for tensor in (*self.inputs, *self.weights.all)}
         needs_grad = self.weights.trainable or any(t.requires_grad for t in self.inputs)
         self.has_graph = torch.is_grad_enabled() and bool(needs_grad)
+
+    def likely_samples(self, batch_dim: int | None) -> int | None:
+        """Guess the size of the batch from the first input, for display."""
+        dim = batch_dim or 0
+        return next((t.shape[dim] for t in self.inputs if not t.is_nested and t.dim() > dim), None)
 
     @cached_property
     def batch_norms(self) -> list[Any]:
@@ -106,8 +118,8 @@ class Start:
     """Everything as it was before a call."""
 
     def __init__(self, call: Call) -> None:
-        self.state = Snapshot(call.modules)
-        self._containers = Snapshot((), (*call.args, *call.kwargs.values()))
+        self.state = Snapshot(call.modules, call.extra_state)
+        self._containers = Snapshot((), (*call.args, *call.kwargs.values()), copy_tensors=False)
         self.random = Random(call.devices)
         self.edits = Edits((*call.weights.all, *self.state.uncopied, *call.inputs))
 

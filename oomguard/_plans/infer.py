@@ -1,17 +1,15 @@
-"""From trial runs on a few samples and on their pieces, work out how results and state combine."""
+"""From trial runs on a few samples and on their pieces, work out how their results combine."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
-from .._tree import Leaves, Path, Tree
+from .._tree import Path, Tree
 from .call import Unfit
-from .compare import close, is_inexact
+from .compare import is_inexact
 from .join import Joining, Mixes, Reduced, Rows, Rule, Shared
 from .scalars import Divisors, growing_terms, piece_weights
-
-Key = tuple[int, Any]  # of an entry in a snapshot
+from .state import Changes
 
 
 @dataclass
@@ -22,7 +20,7 @@ class Run:
     result: Tree
     divisors: dict[Path, Divisors]
     from_inputs: set[Path] = field(default_factory=set)
-    state: dict[Key, tuple[Any, Leaves]] = field(default_factory=dict)
+    state: Changes = field(default_factory=dict)
     draws: int = 0
 
 
@@ -65,29 +63,3 @@ def _rule(path: Path, whole: Run, pieces: list[Run]) -> Rule:
     if growing is None:
         raise Mixes("returns a value that is neither a sum nor a mean over the batch")
     return Reduced(growing if piece_weights(growing, divisors) else None)
-
-
-def infer_tallies(whole: Run, pieces: list[Run], tolerance: float) -> list[Key]:
-    """Return the counters that add up over the pieces. Other changes must be the same in each."""
-    if sum(piece.draws for piece in pieces) != whole.draws:
-        raise Unfit("shares one random draw among the samples of a batch")
-    tallies = []
-    for key in {key: None for run in (whole, *pieces) for key in run.state}:
-        if any(key not in run.state for run in (whole, *pieces)):
-            raise Unfit(f"updates {key[1]!a} from the batch")
-        (old, new), parts = whole.state[key], [piece.state[key][1] for piece in pieces]
-        if all(_same(part, new, tolerance) for part in parts):
-            continue
-        counts = [old, *(leaves.get(()) for leaves in (new, *parts))]
-        if any(type(count) is not int for count in counts):
-            raise Unfit(f"updates {key[1]!a} from the batch")
-        if sum(count - old for count in counts[2:]) != counts[1] - old:
-            raise Unfit(f"updates {key[1]!a} from the batch")
-        tallies.append(key)
-    return tallies
-
-
-def _same(first: Leaves, second: Leaves, tolerance: float) -> bool:
-    return first.keys() == second.keys() and all(
-        close(first[k], second[k], tolerance) for k in first
-    )

@@ -1,7 +1,8 @@
 """Check, while a forward can still be taken back, that its backward will have room.
 
-Backward can evict what the forward saved, but no single operation can be made smaller. Each
-needs about three tensors at once: a saved one, and the gradients that come in and go out.
+Backward can evict what the forward saved, but no single operation can be made smaller. That of a
+nonlinearity needs three tensors at once: the saved one, and the gradients that come in and go out.
+A deep model saves far more than that, so for it the check does nothing.
 """
 
 import weakref
@@ -13,40 +14,60 @@ from torch import Tensor
 from .. import _torch_private as private
 from .._tree import tensors_in
 
+_NONLINEAR = {"relu", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish", "tanh", "sigmoid"}
+_NONLINEAR |= {
+    "_softmax",
+    "_safe_softmax",
+    "_log_softmax",
+    "native_layer_norm",
+    "native_group_norm",
+}
+_NONLINEAR |= {"native_batch_norm", "cudnn_batch_norm"}
+
 
 class Footprint(private.DispatchMode):
-    """Measures a forward: its largest activation, and what it still holds."""
+    """Measures a forward: its largest activations, and what it still holds."""
 
     def __init__(self) -> None:
         super().__init__()
         self._made: dict[int | None, weakref.ref[torch.UntypedStorage]] = {}
-        self._largest = 0
+        self._largest = self._largest_nonlinear = 0
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         read = {private.storage_id(tensor): tensor for tensor in tensors_in((args, kwargs))}
+        nonlinear = func.overloadpacket.__name__.rstrip("_") in _NONLINEAR
         for key, tensor in read.items():
-            if tensor.requires_grad and key in self._made:
-                size = min(tensor.nbytes, tensor.untyped_storage().nbytes())
+            if tensor.requires_grad and key in self._made and torch.is_grad_enabled():
+                size = min(tensor.numel() * tensor.itemsize, tensor.untyped_storage().nbytes())
                 self._largest = max(self._largest, size)
+                self._largest_nonlinear = max(self._largest_nonlinear, size * nonlinear)
         for tensor in tensors_in(result):
             key = private.storage_id(tensor)
             if key is not None and key not in read:
                 self._made[key] = weakref.ref(tensor.untyped_storage())
         return result
 
-    def claim_room(self, weights: list[Tensor], *, generous: bool) -> None:
-        """Allocate for a moment what backward will need beyond what it can evict.
+    def least_shortfall(self) -> int:
+        """Return the bytes that backward is sure to need beyond all that it can evict."""
+        return 3 * self._largest_nonlinear - self._held()
 
-        The plain figure is the least that it can need. ``generous`` is for a plan that we are
-        free not to use.
-        """
-        held = sum(storage.nbytes() for ref in self._made.values() if (storage := ref()))
-        gradients = sum(weight.nbytes for weight in weights if weight.grad is None)
-        need = gradients + 4 * self._largest if generous else max(gradients, 3 * self._largest)
-        devices = {weight.device for weight in weights}
-        if need > held and len(devices) == 1:
-            # In parts, so that a fragmented card is not taken for a full one.
-            parts = [(need - held) // 8] * 8
-            ballast = [weights[0].new_empty(part, dtype=torch.uint8) for part in parts]
-            del ballast
+    def likely_shortfall(self, weights: list[Tensor]) -> int:
+        """Return a generous figure instead, for a plan that we are free not to use."""
+        gradients = sum(
+            weight.nbytes for weight in weights if weight.is_leaf and weight.grad is None
+        )
+        return gradients + 4 * self._largest - self._held()
+
+    def _held(self) -> int:
+        return sum(storage.nbytes() for ref in self._made.values() if (storage := ref()))
+
+
+def claim(size: int, weights: list[Tensor]) -> None:
+    """Allocate ``size`` bytes for a moment, on the device that holds the weights."""
+    if size > 0 and len({weight.device for weight in weights}) == 1:
+        # The step may yet drop its old gradients before backward.
+        size -= sum(w.nbytes for w in weights if w.is_leaf and w.grad is not None)
+        # In parts, so that a fragmented card is not taken for a full one.
+        ballast = [weights[0].new_empty(max(size, 0) // 3, dtype=torch.uint8) for _ in range(3)]
+        del ballast

@@ -22,13 +22,14 @@ from .._errors import Failure, OOMGuardError, failure_of, guard_error
 from .._kinds import Kind, classify
 from .._ops.evict import Graphs
 from .._ops.retry import Retry
-from .._tree import Leaves, Path, Tree, flatten, tensors_in
+from .._tree import Leaves, Path, Tree, flatten
 from .call import Call, Irreversible, Start, Unfit
 from .compare import close, is_inexact, norm, tolerances
-from .infer import Run, infer_joining, infer_tallies
+from .infer import Run, infer_joining
 from .join import Joiner, Joining, Mixes, Reduced, divisors_of
 from .scalars import Reductions
 from .split import Recipe, check_leaves, with_new_leaves
+from .state import find_tallies, keeps
 from .trial import Trial, frozen
 
 # What a model raises when it is handed a batch that was cut the wrong way.
@@ -77,7 +78,7 @@ class _Probe:
         self._call, self._start = call, start
         self.graphs = Graphs()
         self._dtypes = {torch.float16} if _device.uses_tf32(call.devices) else set()
-        self._reads_data = False
+        self._unsettled = False  # the verdict holds for this batch only
 
     # A trial retries its operations like any step, but in silence and without waiting.
     def rescued(self, freed: int) -> None:
@@ -116,8 +117,6 @@ class _Probe:
         call = self._call
         if any(map(private.has_backward_hooks, call.modules)):
             return "has backward hooks, which would see each piece alone"
-        if call.has_graph and any(isinstance(m, torch.jit.ScriptModule) for m in call.modules):
-            return "holds TorchScript"
         tensors = (*call.weights.trainable, *call.inputs)
         if any(type(t) not in (Tensor, torch.nn.Parameter) for t in tensors):
             return "uses a tensor subclass"
@@ -162,7 +161,7 @@ class _Probe:
         if self._call.batch_norms:
             reason = BATCH_NORM
             found = replace(found, smallest=2)
-        return Verdict(found, reason, lasts=0 if self._reads_data else _LASTS)
+        return Verdict(found, reason, lasts=0 if self._unsettled else _LASTS)
 
     def _on_few(self, layout: Layout, sizes: list[int]) -> Recipe | Unfit | None:
         """Check the first samples; with no room for them, fewer, and then smaller ones."""
@@ -188,10 +187,13 @@ class _Probe:
                 piece.window, joining.open(piece.result.build(), piece.window), piece.divisors
             )
         joiner.finish()
-        tallies = infer_tallies(whole, pieces, tolerance)
+        if sum(piece.draws for piece in pieces) != whole.draws:
+            raise Unfit("shares one random draw among the samples of a batch")
+        tallies = find_tallies(whole.state, [piece.state for piece in pieces], tolerance)
+        self._unsettled |= any(len(guesses) > 1 for guesses in tallies)  # a count that starts at 0
         if self._call.has_graph:
             self._check_gradients(layout, tree, windows, joining, joiner)
-        return Recipe(layout, joining, tuple(tallies), sizes[0])
+        return Recipe(layout, joining, tuple(guesses[0] for guesses in tallies), sizes[0])
 
     def _check_gradients(
         self, layout: Layout, tree: Tree, windows: list[range], joining: Joining, joiner: Joiner
@@ -274,9 +276,13 @@ class _Probe:
             if self._start.random.drawn_outside_torch():
                 raise Unfit("draws from Python's or NumPy's random numbers")
             for key, (old, new) in self._start.state.changes().items():
-                if any(t.requires_grad or trial.depends_on_inputs(t) for t in tensors_in(new)):
-                    raise Unfit(f"keeps something from its forward in {key[1]!a}")
-                run.state[key] = old, _copies(flatten(new, objects=True).leaves)
+                held = flatten(new, objects=True)
+                tensors = held.tensors().values()
+                if held.opaque() or any(
+                    t.requires_grad or trial.depends_on_inputs(t) for t in tensors
+                ):
+                    raise keeps(key)
+                run.state[key] = old, _copies(held.leaves)
         return run
 
     @contextmanager
@@ -292,7 +298,7 @@ class _Probe:
                 stack.enter_context(Retry(self))
             yield trial
         self._dtypes |= trial.dtypes
-        self._reads_data |= trial.reads_data
+        self._unsettled |= trial.reads_data
 
     def _forward(self, piece: Tree, trial: Trial) -> Any:
         args, kwargs = piece.build()

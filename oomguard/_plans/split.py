@@ -23,9 +23,9 @@ from .._snapshot import Snapshot
 from .._tree import Leaves, Path, Tree
 from .call import Call, Unfit
 from .compare import Fingerprint
-from .infer import Key
 from .join import Joiner, Joining, divisors_of
 from .scalars import Reductions
+from .state import Carried, Tally
 
 Forward = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -36,7 +36,7 @@ class Recipe:
 
     layout: Layout
     joining: Joining
-    tallies: tuple[Key, ...]  # counters on the model that add up over the pieces
+    tallies: tuple[Tally, ...]
     smallest: int
 
 
@@ -90,7 +90,7 @@ class Split:
 
     def run(self, call: Call, graphs: Graphs) -> Any:
         """Make the first pass. The last piece keeps its graph, and will go backward first."""
-        carried = _Carried(self._state, self._recipe.tallies, call.batch_norms)
+        carried = Carried(self._state, self._recipe.tallies, call.batch_norms)
         for window in self._windows:
             self._kept = None
             self._state.restore()
@@ -263,30 +263,3 @@ def check_observable(tensor: Tensor) -> None:
     split = getattr(tensor.grad_fn, "split", None)
     if isinstance(split, Split):
         split.refuse_to_observe(tensor.output_nr)
-
-
-class _Carried:
-    """State that every piece adds to, although each starts from the same snapshot."""
-
-    def __init__(self, state: Snapshot, tallies: tuple[Key, ...], norms: list[Any]) -> None:
-        self._state = state
-        self._counts = dict.fromkeys(tallies, 0)
-        tracking = (norm for norm in norms if norm.running_mean is not None)
-        self._statistics = [t for norm in tracking for t in (norm.running_mean, norm.running_var)]
-        self._means = [torch.zeros_like(tensor) for tensor in self._statistics]
-        self._totals: dict[Key, int] = {}
-
-    def add(self, share: float) -> None:
-        changes = self._state.changes() if self._counts else {}
-        for key in self._counts.keys() & changes.keys():
-            old, new = changes[key]
-            self._totals[key] = self._totals.get(key, old) + new - old
-        for mean, tensor in zip(self._means, self._statistics, strict=True):
-            mean.add_(tensor, alpha=share)
-
-    def store(self) -> None:
-        """Leave the sums of the counters, and the mean of BatchNorm's updated statistics."""
-        for key, total in self._totals.items():
-            self._state.assign(key, total)
-        for mean, tensor in zip(self._means, self._statistics, strict=True):
-            tensor.data.copy_(mean)

@@ -1,5 +1,6 @@
 """Run a model once on what it is given, recomputing and offloading as a plan says."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from .. import _intercept
 from .._ops.evict import Graphs, Saved
-from .._planner import Plan
+from .._planner import WHOLE, Plan
 from .recompute import Recompute
 
 
@@ -19,21 +20,23 @@ def forward(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    if plan.recompute:
-        handler = Recompute(model, graphs, avoid, plan.offload)
-        with _intercept.handling(handler):
-            result = _intercept.call_plainly(model, args, kwargs)
-        handler.finish()
-    elif plan.offload:
-
-        def pack(tensor: Tensor) -> Saved:
-            graphs.sweep()  # what earlier layers saved has fallen out of use by now
-            return graphs.save(tensor)
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, Saved.get):
-            result = _intercept.call_plainly(model, args, kwargs)
-    else:
+    if plan == WHOLE:
         return _intercept.call_plainly(model, args, kwargs)
+
+    def pack(tensor: Tensor) -> Saved:
+        graphs.sweep()  # what earlier layers saved has fallen out of use by now
+        return graphs.save(tensor)
+
+    handler = Recompute(model, graphs, avoid, plan.offload) if plan.recompute else None
+    with ExitStack() as stack:
+        # TorchScript's optimised graphs keep their activations where they cannot be moved.
+        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+        stack.enter_context(_intercept.handling(handler))
+        if plan.offload and handler is None:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, Saved.get))
+        result = _intercept.call_plainly(model, args, kwargs)
+    if handler is not None:
+        handler.finish()
     if plan.offload:
         graphs.sweep()
     return result

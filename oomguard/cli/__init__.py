@@ -1,9 +1,10 @@
 """The ``oomguard`` command. Each subcommand imports torch only once it runs."""
 
 import argparse
+import sys
 
 from .. import __version__
-from . import demo
+from . import demo, run
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -12,7 +13,8 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"oomguard {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo,):
+    for command in (run, demo):
         command.add_parser(commands)
-    arguments = parser.parse_args(argv)
+    typed = sys.argv[1:] if argv is None else argv
+    arguments = parser.parse_args(typed, argparse.Namespace(typed=typed))
     return int(arguments.execute(arguments))

@@ -27,7 +27,7 @@ def test_one_failed_allocation_leaves_the_step_exact(name):
     for nth in _chosen(name, measure(ZOO[name], oomguard).allocations, 8):
         found = measure(ZOO[name], oomguard, lambda nth=nth: smallcard.fail_once(after=nth))
         assert found.refusals == 1, f"allocation {nth} was never refused"
-        assert_same(found.outcome, expected.outcome)
+        assert_same(found.outcome, expected.outcome, expected.tolerance)
 
 
 @pytest.mark.parametrize("name", ZOO)

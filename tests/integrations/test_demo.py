@@ -56,3 +56,16 @@ def test_the_fine_tuning_example_ends_on_the_same_weights_on_a_small_card(tmp_pa
     done = python(*command, "--memory-limit", "12MiB", "--compare-with", "roomy.pt", cwd=tmp_path)
     assert "out of memory" in done.stderr and "16 pictures of 2 classes" in done.stdout
     assert float(done.stdout.split()[-1]) < 1e-6
+
+
+def test_the_plain_script_example_prints_the_same_losses_on_a_small_card():
+    script = ROOT / "examples" / "plain_script.py"
+    done = python("-m", "oomguard", "run", "--memory-limit", "96MiB", script, cwd=ROOT)
+    assert "out of memory" in done.stderr
+    assert done.stdout == python(script).stdout != ""
+
+
+def test_the_lightning_example(tmp_path):
+    pytest.importorskip("lightning")
+    done = python(ROOT / "examples" / "lightning_classifier.py", cwd=tmp_path, encoding="utf-8")
+    assert done.returncode == 0 and "out of memory in forward" in done.stderr

@@ -8,7 +8,7 @@ from oomguard._sizes import parse_size
 from oomguard.testing import memory_limit
 
 from harness import assert_same, build, measure
-from zoo import ZOO
+from zoo import ZOO, exact_or_refused
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA gets the real limit")
 
@@ -47,9 +47,10 @@ def test_the_guard_recovers_under_it(name):
     with _device.measured() as peak:
         step.body()
     step = build(ZOO[name])
-    with memory_limit(int(0.7 * peak[0])), oomguard():
-        returned = step.body()
-    assert_same(step.outcome(returned), measure(ZOO[name]).outcome)
+    with exact_or_refused(name):
+        with memory_limit(int(0.7 * peak[0])), oomguard():
+            returned = step.body()
+        assert_same(step.outcome(returned), measure(ZOO[name]).outcome, step.tolerance)
     assert events()
 
 

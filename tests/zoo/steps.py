@@ -28,6 +28,11 @@ def plain():
     return _classify(mlp(depth=12))
 
 
+def one_wide_layer():
+    """Its forward needs less memory than one operation of its backward."""
+    return _classify(nn.Sequential(nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 4)))
+
+
 def batch_norm():
     return _classify(mlp(depth=12, extra=nn.BatchNorm1d))
 

@@ -1,0 +1,87 @@
+"""Switch a thread's guard on and off, for blocks, callbacks and whole processes alike."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from .._options import Options
+from .guard import Guard
+from .step import Step
+
+
+class _Local(threading.local):
+    guard: Guard | None = None
+
+
+_local = _Local()
+
+
+class Hold:
+    """Keeps this thread guarded until `close`. The newest hold's options apply.
+
+    Holds may be closed in any order, but only on the thread that took them.
+    """
+
+    def __init__(self, options: Options) -> None:
+        if _local.guard is None:
+            _hook_into_torch()
+            _local.guard = Guard(Step(options))
+            _local.guard.switch_on()
+        self._guard: Guard | None = _local.guard
+        self.options, self.step = options, _local.guard.step
+        _local.guard.holds.append(self)
+        self.step.options = options
+
+    def close(self) -> None:
+        guard, self._guard = self._guard, None
+        if guard is None:
+            return
+        guard.holds.remove(self)
+        if guard.holds:
+            self.step.options = guard.holds[-1].options
+        elif _local.guard is guard:
+            guard.switch_off()
+            _local.guard = None
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Run a block with no guard, for code that has to meet its own out-of-memory errors."""
+    guard, _local.guard = _local.guard, None
+    if guard is not None:
+        guard.switch_off()
+    try:
+        yield
+    finally:
+        if guard is not None and guard.holds and _local.guard is None:
+            _local.guard = guard
+            guard.switch_on()
+
+
+@cache
+def _hook_into_torch() -> None:
+    """Add the process-wide hooks, once. They do nothing on a thread that has no guard."""
+    register_optimizer_step_pre_hook(lambda *_: _note_optimizer(running=True))
+    register_optimizer_step_post_hook(lambda *_: _note_optimizer(running=False))
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_leave_child_unguarded)
+
+
+def _note_optimizer(*, running: bool) -> None:
+    if not torch.compiler.is_compiling() and _local.guard is not None:
+        _local.guard.step.note_optimizer(running=running)
+
+
+def _leave_child_unguarded() -> None:
+    """A DataLoader worker inherits the thread that forked it."""
+    if _local.guard is not None:
+        _local.guard.switch_off()
+        _local.guard = None

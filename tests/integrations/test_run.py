@@ -1,0 +1,128 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from textwrap import dedent
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+LOOKS_AROUND = """
+import json, os, sys
+import sibling
+os.chdir(os.sep)
+print(json.dumps([__name__, sys.argv[1:], os.path.basename(sys.argv[0]), sys.path[0], __file__,
+                  sys.modules["__main__"].__dict__ is globals(), "torch" in sys.modules]))
+"""
+TRAINS = """
+import json, sys
+import torch
+
+class Squares(torch.utils.data.Dataset):
+    def __len__(self):
+        return 1024
+    def __getitem__(self, index):
+        return torch.full((8,), index / 1024, dtype=torch.float64)
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    layers = [m for _ in range(12) for m in (torch.nn.Linear(8, 8), torch.nn.Tanh())]
+    model = torch.nn.Sequential(*layers, *[torch.nn.BatchNorm1d(8)] * ("norm" in sys.argv)).double()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    workers = {"num_workers": 1, "multiprocessing_context": sys.argv[1]}
+    loader = torch.utils.data.DataLoader(Squares(), 512, **workers)
+    for x in loader:
+        optimizer.zero_grad()
+        (model(x) - x.square()).square().mean().backward()
+        optimizer.step()
+    print(json.dumps(model[0].weight.flatten().tolist()))
+"""
+
+
+@pytest.fixture
+def python(tmp_path):
+    def run(*arguments, guarded=True):
+        command = [sys.executable, *["-m", "oomguard", "run"] * guarded, *arguments]
+        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        return subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+
+    return run
+
+
+def write(path, text, encoding="utf-8"):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(dedent(text), encoding=encoding, newline="\r\n")
+
+
+@pytest.mark.parametrize(
+    "arguments", [[], ["--exact", "-m", "a b", "--help"], ["--", "-x"], ["a", "--", "b"]]
+)
+def test_a_script_sees_what_it_sees_under_python(python, tmp_path, arguments):
+    write(tmp_path / "my code" / "sibling.py", "")
+    write(tmp_path / "my code" / "look.py", LOOKS_AROUND, "utf-8-sig")
+    done = python("--wait", "5", os.path.join("my code", "look.py"), *arguments)
+    assert (
+        done.stdout == python(os.path.join("my code", "look.py"), *arguments, guarded=False).stdout
+    )
+    assert json.loads(done.stdout)[1] == arguments
+    assert done.stderr == "oomguard: 0 recoveries, 0 approximate steps.\n"
+
+
+def test_a_module_sees_what_it_sees_under_python(python, tmp_path):
+    write(tmp_path / "sibling.py", "")
+    write(tmp_path / "package" / "__main__.py", LOOKS_AROUND)
+    done = python("-m", "package", "-m", "x")
+    assert done.stdout == python("-m", "package", "-m", "x", guarded=False).stdout != ""
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["raise SystemExit(7)", "raise SystemExit('text')", "1 / 0", "def (", "import nothing_here"],
+)
+def test_exit_codes_and_errors_are_pythons(python, tmp_path, code):
+    write(tmp_path / "script.py", code)
+    done, plain = python("script.py"), python("script.py", guarded=False)
+    assert done.returncode == plain.returncode != 0
+    assert done.stderr.replace("oomguard: 0 recoveries, 0 approximate steps.\n", "") == plain.stderr
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
+def test_ctrl_c_ends_it_as_it_ends_python(python, tmp_path):
+    handler = "signal.signal(signal.SIGINT, signal.default_int_handler)"
+    write(tmp_path / "script.py", f"import signal; {handler}; signal.raise_signal(signal.SIGINT)")
+    done = python("script.py")
+    assert done.returncode == -signal.SIGINT and "0 recoveries" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.py"], "no file 'missing.py'"),
+        (["-m", "missing"], "no module 'missing'"),
+        (["--micro-batch", "0", "x.py"], "micro_batch must be 1 or more"),
+        (["--memory-limit", "big", "x.py"], "size must be"),
+    ],
+)
+def test_bad_arguments_get_one_clear_line(python, arguments, message):
+    done = python(*arguments)
+    assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("start", ["spawn", *["fork"] * (os.name != "nt")])
+def test_an_unedited_script_with_workers_survives_a_small_card(python, tmp_path, start):
+    write(tmp_path / "train.py", TRAINS)
+    done = python("--memory-limit", "300KiB", "train.py", start)
+    expected = json.loads(python("train.py", start, guarded=False).stdout)
+    assert json.loads(done.stdout) == pytest.approx(expected, abs=1e-12)
+    assert "out of memory in forward (train.py:" in done.stderr
+    assert done.stderr.endswith(", 0 approximate steps.\n") and "0 recoveries" not in done.stderr
+
+
+def test_the_closing_line_counts_approximate_steps(python, tmp_path):
+    write(tmp_path / "train.py", TRAINS)
+    done = python("--micro-batch", "64", "train.py", "spawn", "norm")
+    assert done.stderr.endswith("oomguard: 0 recoveries, 2 approximate steps.\n")
