@@ -1,0 +1,116 @@
+"""``Trainer(callbacks=[OOMGuard()])``"""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ._events import Event, totals
+from ._guard import stored
+from ._guard.threads import Hold
+from ._options import Options
+
+__all__ = ["OOMGuard"]
+
+
+def _base() -> type:
+    """Return a class that is the Callback of every Lightning installed. Each insists on its own."""
+    packages = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
+    found = [name for package, name in packages.items() if importlib.util.find_spec(package)]
+    if not found:
+        raise ImportError(
+            "oomguard.lightning needs Lightning. Install oomguard with its 'lightning' extra, "
+            "or run: pip install lightning"
+        )
+    bases = dict.fromkeys(importlib.import_module(name).Callback for name in found)
+    return type("Callback", tuple(bases), {})
+
+
+if TYPE_CHECKING:
+    _Callback: Any
+else:
+    _Callback = _base()
+
+
+class OOMGuard(_Callback):  # type: ignore[misc]
+    """Guard every batch of fit, validate, test and predict. The options are those of `oomguard`.
+
+    The Trainer's loggers get ``oomguard/micro_batch`` and ``oomguard/recoveries``, and checkpoints
+    get the plans that were learned.
+    """
+
+    def __init__(
+        self,
+        *,
+        exact: bool = False,
+        micro_batch: int | None = None,
+        min_micro_batch: int = 1,
+        batch_dim: int | None = None,
+        wait: float = 60.0,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> None:
+        self._options = Options(
+            exact=exact,
+            micro_batch=micro_batch,
+            min_micro_batch=min_micro_batch,
+            batch_dim=batch_dim,
+            wait=wait,
+            on_event=on_event,
+        )
+        self._hold: Hold | None = None
+        self._module: Any = None
+        self._inherited: list[dict[str, Any]] = []  # from a checkpoint, until there is a module
+        self._recoveries = 0
+        self._recoveries_before = 0  # the process's count when this batch began
+        self._logged: dict[str, float] = {}
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._module = pl_module
+
+    # The guard is held for one batch at a time. BatchSizeFinder takes all callbacks off while it
+    # searches, so it meets its own errors.
+    def _begin(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        self._end()
+        self._hand_over_plans()
+        self._recoveries_before = totals.recoveries
+        self._hold = Hold(self._options)
+        # What self.log() collects is state too, should a forward call it.
+        self._hold.step.extra_state = [getattr(trainer, "_results", None)]
+
+    def _end(self, *args: Any, **kwargs: Any) -> None:
+        hold, self._hold = self._hold, None
+        if hold is not None:
+            self._recoveries += totals.recoveries - self._recoveries_before
+            hold.step.extra_state = []
+            hold.close()
+
+    on_train_batch_start = on_validation_batch_start = _begin
+    on_test_batch_start = on_predict_batch_start = _begin
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end
+    # A batch that a hook skips has no end, and after an exception there is no teardown.
+    on_train_epoch_end = on_exception = teardown = _end
+
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        size = self._hold.step.micro_batch if self._hold else None
+        self._end()
+        values = {"oomguard/recoveries": float(self._recoveries)}
+        values |= {"oomguard/micro_batch": float(size)} if size else {}
+        due = trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0
+        if due or values != self._logged:
+            self._logged = values
+            for logger in trainer.loggers:
+                logger.log_metrics(values, step=max(trainer.global_step - 1, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        self._hand_over_plans()
+        plans = self._inherited if self._module is None else stored.export_plans(self._module)
+        return {"version": stored.VERSION, "recoveries": self._recoveries, "plans": plans}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if stored.is_readable(state_dict):
+            self._recoveries, self._inherited = state_dict["recoveries"], state_dict["plans"]
+
+    def _hand_over_plans(self) -> None:
+        if self._inherited and self._module is not None:
+            stored.import_plans(self._module, self._inherited)
+            self._inherited = []
