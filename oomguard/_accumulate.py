@@ -277,8 +277,8 @@ class _Accumulation:
                 self._start_over(_Learned(self._learned.model, mixes=True))
             if self._plan != WHOLE:
                 self._allow_approximation(recovery, reason)
-        piece.starts.append(recovery.start)
-        piece.repeatable &= not recovery.runs_once
+        piece.starts.append(recovery.rerun.start)
+        piece.repeatable &= not recovery.rerun.refusal
 
     def _start_over(self, learned: _Learned) -> None:
         self._learned = remember(_learned, self._key, learned, _MOST_FUNCTIONS)

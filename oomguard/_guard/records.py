@@ -34,6 +34,7 @@ class Record:
     watched: bool = False  # a forward has been seen from end to end
     runs_once: str | None = None  # what the forward does that must not be repeated
     leaks: bool = False
+    takes_hooks: bool = True  # saved-tensor hooks, which recompute and offload need
     shortfall: tuple[int, int] = (0, 1)  # of backward after a whole forward, and at which load
     tried_freeing: bool = False
     unsafe_blocks: set[int] = field(default_factory=set)

@@ -184,7 +184,7 @@ class Step:
     def _state(self) -> str:
         if self.place == "optimizer.step()":
             return "The weights may be partly updated: do not step again, but load a checkpoint."
-        weights = "The optimizer has not stepped, so the weights are unchanged"
+        weights = "This step has not reached the optimizer, so the weights are unchanged"
         if self.optimizer_stepped:
             weights = "An optimizer has already stepped"
         if self.phase == "backward":

@@ -10,6 +10,8 @@ from .. import _torch_private as private
 from .._tree import tensors_in
 from .effects import effects_of, written_by
 
+EDITS = "edits its input, a weight or a large buffer in place"
+
 
 class Watch(private.DispatchMode):
     """Notices collectives, writes to tensors from outside, and tensors that outlive the call.
@@ -28,7 +30,7 @@ class Watch(private.DispatchMode):
         if effects_of(func).collective:
             self.object("talks to other ranks")
         elif any(private.storage_id(t) not in self._own for t in written_by(func, args, kwargs)):
-            self.object("edits its input, a weight or a large buffer in place")
+            self.object(EDITS)
         result = self.execute(func, args, kwargs)
         read = {private.storage_id(tensor) for tensor in tensors_in((args, kwargs))}
         name = func.overloadpacket.__name__

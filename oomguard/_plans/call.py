@@ -22,6 +22,13 @@ class Irreversible(Unfit):
     """The forward was about to do something that must not happen twice."""
 
 
+class Leak(Irreversible):
+    """A run left tensors somewhere that a snapshot does not reach."""
+
+    def __str__(self) -> str:
+        return "keeps tensors from its forward where oomguard cannot take them back"
+
+
 def modules_of(model: nn.Module) -> list[nn.Module]:
     """Like ``model.modules()``, without building each one's name."""
     found, seen = [model], {id(model)}

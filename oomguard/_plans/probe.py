@@ -22,9 +22,10 @@ from .._errors import Failure, OOMGuardError, failure_of, guard_error
 from .._kinds import Kind, classify
 from .._ops.evict import Graphs
 from .._ops.retry import Retry
-from .._tree import Leaves, Path, Tree, flatten
-from .call import Call, Irreversible, Start, Unfit
-from .compare import close, is_inexact, norm, tolerances
+from .._tree import Leaves, Tree, flatten
+from .call import Call, Irreversible, Leak, Start, Unfit
+from .compare import tolerances
+from .gradients import Gradients
 from .infer import Run, infer_joining
 from .join import Joiner, Joining, Mixes, Reduced, divisors_of
 from .scalars import Reductions
@@ -51,10 +52,6 @@ class Verdict:
 def doubt(reason: str) -> Verdict:
     """Return a refusal that may hold for this batch only."""
     return Verdict(reason=reason, lasts=_LASTS_IN_DOUBT)
-
-
-class Leak(Irreversible):
-    """A trial left tensors somewhere that a snapshot does not reach."""
 
 
 class _NoRoom(Exception):
@@ -198,40 +195,19 @@ class _Probe:
     def _check_gradients(
         self, layout: Layout, tree: Tree, windows: list[range], joining: Joining, joiner: Joiner
     ) -> None:
-        upstream: dict[Path, Tensor] = {}
-        sketches: list[dict[Any, Tensor]] = [{}, {}]
-        for index, window in enumerate(windows):
+        gradients = Gradients(layout, joining, joiner)
+        for window in windows:
             piece, inputs = with_new_leaves(layout.cut(tree, window))
             stand_ins = self._call.weights.stand_ins()
-            found = sketches[index > 0]
-            for key, stand_in in enumerate(stand_ins):
-                stand_in.register_post_accumulate_grad_hook(_sketcher(found, key))
             with self._trial(piece, stand_ins) as trial:
                 outputs = joining.open(self._forward(piece, trial), window).tensors()
                 outputs = {path: out for path, out in outputs.items() if out.requires_grad}
                 check_leaves(outputs, [*stand_ins, *inputs.values()])
-                pairs = []
-                for path, output in outputs.items():
-                    if path in joiner.twins or joining.rules.get(path) == Reduced(None):
-                        continue
-                    if index == 0:
-                        upstream[path] = _pattern(output, len(upstream))
-                    share = (
-                        joiner.share(path, index - 1, upstream[path]) if index else upstream[path]
-                    )
-                    pairs += [] if share is None else [(output, share)]
                 trial.in_backward = True
-                with trial if pairs else nullcontext():
-                    torch.autograd.backward([p[0] for p in pairs], [p[1] for p in pairs])
-            for path, leaf in inputs.items():
-                _add_input_gradient(found, path, leaf, dict(layout.dims).get(path))
-        whole, pieces = sketches
-        floor = 1e-3 * max(map(norm, whole.values()), default=0.0)
-        tolerance = tolerances(self._dtypes)[1]
-        for key in whole.keys() | pieces.keys():
-            zeros = torch.zeros_like(whole.get(key, pieces.get(key)))  # type: ignore[arg-type]
-            if not close(pieces.get(key, zeros), whole.get(key, zeros), tolerance, floor):
-                raise Mixes("lets the samples of a batch affect each other's gradients")
+                with trial:
+                    gradients.add(outputs, stand_ins, inputs)
+        if not gradients.agree(tolerances(self._dtypes)[1]):
+            raise Mixes("lets the samples of a batch affect each other's gradients")
 
     def _check_batch(self, recipe: Recipe, samples: int) -> None:
         joining = replace(recipe.joining, tolerance=tolerances(self._dtypes)[0])
@@ -260,7 +236,7 @@ class _Probe:
             raise
         finally:
             if trials and trials[0].leaked():
-                raise Leak("keeps tensors from its forward where oomguard cannot take them back")
+                raise Leak
 
     def _observe(self, piece: Tree, window: range, retry: bool, trials: list[Trial]) -> Run:
         piece, _ = with_new_leaves(piece)
@@ -327,39 +303,3 @@ def _cropped(tree: Tree, layout: Layout) -> Tree:
             tuple(slice(n // 2 if d in sides and n >= 16 else n) for d, n in enumerate(leaf.shape))
         ]
     return Tree(tree.root, leaves)
-
-
-def _pattern(like: Tensor, seed: int) -> Tensor:
-    """Return irregular values that use up no random numbers."""
-    values = torch.arange(like.numel(), device=like.device, dtype=torch.float32)
-    return (
-        values.mul_(0.7390851).add_(seed).sin_().mul_(437.5).cos_().to(like.dtype).view(like.shape)
-    )
-
-
-def _sketcher(sketches: dict[Any, Tensor], key: int) -> Callable[[Tensor], None]:
-    """Return a hook that boils a gradient down to a number per row, and lets the rest go."""
-
-    def sketch(leaf: Tensor) -> None:
-        gradient, leaf.grad = leaf.grad, None
-        if gradient is None:
-            return
-        gradient = gradient.to_dense()
-        if gradient.dim() > 1 and gradient.numel() and is_inexact(gradient):
-            rows = gradient.flatten(1)
-            with torch.autocast(rows.device.type, enabled=False):
-                gradient = rows @ _pattern(rows[0], key)
-        sketches[key] = sketches[key] + gradient if key in sketches else gradient
-
-    return sketch
-
-
-def _add_input_gradient(
-    found: dict[Any, Tensor], path: Path, leaf: Tensor, dim: int | None
-) -> None:
-    gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
-    if path in found:
-        gradient = (
-            found[path] + gradient if dim is None else torch.cat([found[path], gradient], dim)
-        )
-    found[path] = gradient

@@ -33,3 +33,8 @@ def test_batch_norm_is_exact_in_30_percent_when_asked(name):
 def test_every_form_of_batch_is_split(name):
     squeezed(ZOO[name], 0.5)
     assert events()[0].plan == "split"
+
+
+def test_one_long_sample_is_exact_in_30_percent():
+    found, expected = squeezed(ZOO["one_long_sample"], 0.3)
+    assert_same(found.outcome, expected.outcome)

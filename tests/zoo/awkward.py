@@ -486,6 +486,14 @@ def functional_call():
     return Step([model], body)
 
 
+def transform_inside_the_forward():
+    def middle(model, hidden):
+        slope = torch.func.vmap(torch.func.grad(lambda row: row.sin().prod()))(hidden)
+        return hidden + slope - hidden.mean(0)
+
+    return _between(middle)
+
+
 def torchscript():
     step = _step(torch.jit.script(mlp(depth=12)), torch.randn(N, 8))
     for _ in range(3):  # its first runs are profiled, and round differently

@@ -1,0 +1,122 @@
+"""Ctrl-C, an unrelated error or a full disk, in the middle of a recovery."""
+
+import gc
+import tempfile
+from collections import namedtuple
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from oomguard import OOMGuardError, _intercept, events, oomguard
+from oomguard import _torch_private as private
+from oomguard._ops import stash
+
+from harness import Step, assert_same, build, measure, room, settle, squeezed
+from zoo import ZOO
+
+
+class Interrupt(TorchDispatchMode):
+    """Raises at the given operation, wherever that is: a trial, a piece, a replay, a reload."""
+
+    def __init__(self, at, error):
+        super().__init__()
+        self.left, self.error = at, error
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.left -= 1
+        if self.left == 0:
+            raise self.error
+        return func(*args, **(kwargs or {}))
+
+
+def _open_shelves():
+    settle()
+    return sum(type(each) is stash.Shelf for each in gc.get_objects())
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+@pytest.mark.parametrize(
+    ("name", "share"), [("plain", 0.4), ("batch_norm", 0.5), ("one_sample", 0.25)]
+)
+def test_nothing_stays_switched_on(name, share, error):
+    expected = measure(ZOO[name])
+    size = expected.room(share)
+    with Interrupt(0, None) as counter:
+        measure(ZOO[name], lambda: oomguard(exact=True), lambda: room(size))
+    for at in range(1, -counter.left * 9 // 10, -counter.left // 12):
+        step = build(ZOO[name])
+        model, weights = step.modules[0], list(step.modules[0].parameters())
+        with pytest.raises(error), room(size), Interrupt(at, error), oomguard(exact=True):
+            step.body()
+        assert _intercept.current() is None and private.saved_hooks_are_free()
+        assert torch._C._len_torch_function_stack() == torch._C._len_torch_dispatch_stack() == 0
+        assert torch.is_grad_enabled() and torch.is_autocast_cache_enabled()
+        assert [*map(id, model.parameters())] == [*map(id, weights)]
+        assert all(module.training for module in model.modules())
+        assert _open_shelves() == 0
+        model.zero_grad()
+        with oomguard(exact=True):
+            step.body()
+        assert_same(step.outcome(None)["grads 0"], expected.outcome["grads 0"])
+
+
+def _offloaded_step():
+    size, step = measure(ZOO["one_sample"]).room(0.25), build(ZOO["one_sample"])
+    with room(size), oomguard():
+        step.body()
+
+
+def test_a_full_disk_is_noticed_before_writing(monkeypatch):
+    usage = namedtuple("usage", "free")
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: usage(1000))
+    monkeypatch.setattr(tempfile, "TemporaryFile", None)
+    with pytest.raises(OOMGuardError, match="could not be offloaded: the disk .* 1000 bytes free"):
+        _offloaded_step()
+
+
+def test_a_disk_that_fills_meanwhile_gives_a_clear_error(monkeypatch):
+    def full(**options):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", full)
+    with pytest.raises(OOMGuardError, match="could not be offloaded: .*No space left"):
+        _offloaded_step()
+
+
+def test_a_full_host_is_noticed_before_copying(monkeypatch):
+    monkeypatch.setattr(stash, "_host_room", lambda: 1000)
+    with pytest.raises(stash.NoRoom, match="only 1000 bytes of memory free"):
+        stash.Stash(torch.empty(64, device="meta").untyped_storage(), stash.Shelf())
+
+
+@pytest.mark.parametrize("name", ["full_optimizer_step", "heavy_loss", "batch_norm"])
+def test_memory_that_drops_after_200_calm_steps(name):
+    def train(guard, size):
+        step = build(ZOO[name])
+        for index in range(201):
+            step.modules[0].zero_grad()
+            last = measure(lambda: step, guard, lambda: room(size)) if index == 200 else None
+            if last is None:
+                with guard():
+                    step.body()
+        return last
+
+    expected = train(torch.enable_grad, 10**9)
+    found = train(oomguard, int(0.98 * expected.peak))
+    assert found.refusals > 0
+    assert_same(found.outcome, expected.outcome)
+
+
+def test_a_split_adds_to_earlier_gradients_when_a_second_copy_does_not_fit():
+    def make():
+        layers = [layer for _ in range(12) for layer in (nn.Linear(64, 64), nn.Tanh())]
+        model, x, hooked = nn.Sequential(*layers), torch.randn(64, 64), []
+        model(x).sum().backward()
+        model[0].weight.register_post_accumulate_grad_hook(lambda w: hooked.append(w.grad.sum()))
+        return Step([model], lambda: (model(x).square().sum().backward(), hooked))
+
+    found, expected = squeezed(make, 0.5)
+    assert_same(found.outcome, expected.outcome)
+    assert events()[0].plan == "split"
