@@ -37,7 +37,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name in ("testing", "yolov5"):
+    if name in ("lightning", "testing", "yolov5"):
         return _import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'oomguard' has no attribute {name!r}")

@@ -22,6 +22,10 @@ _CONSTANTS = (
 )
 
 
+# Their objects ride along in batches, as a BatchEncoding's encodings do, and models only read them.
+_DATA_LIBRARIES = ("numpy", "tokenizers", "PIL", "datetime", "uuid")
+
+
 @dataclasses.dataclass(frozen=True)
 class _Attribute:
     """The key of an object's attribute, which must not collide with the keys of its items."""
@@ -59,7 +63,8 @@ class Tree:
     def opaque(self) -> str | None:
         """Name the type of a leaf that could change without our seeing it, if there is one."""
         for leaf in self.leaves.values():
-            if not isinstance(leaf, (Tensor, *_CONSTANTS)) and type(leaf).__module__ != "numpy":
+            library = type(leaf).__module__.partition(".")[0]
+            if not isinstance(leaf, (Tensor, *_CONSTANTS)) and library not in _DATA_LIBRARIES:
                 return type(leaf).__name__
         return None
 

@@ -86,7 +86,7 @@ class Guard(TorchFunctionMode):
             if step.observer is not None:
                 step.observer.wrapper_called(module)
             return _intercept.call_plainly(module, args, kwargs)
-        if next(module.parameters(), None) is None:  # losses and metrics are just operations
+        if not _has_parameters(module):  # losses and metrics are just operations
             return _intercept.call_plainly(module, args, kwargs)
         with private.without_mode(self), _intercept.handling(None):
             if private.is_transforming() or _is_finding_batch_size():
@@ -95,6 +95,13 @@ class Guard(TorchFunctionMode):
                 step.begin()
             with step.during("forward"):
                 return Recovery(step, Call(module, args, kwargs, step.extra_state)).run()
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    own = any(tensor is not None for _, tensor in private.parameters(module).items())
+    return own or any(
+        m is not None and _has_parameters(m) for m in private.children(module).values()
+    )
 
 
 def _is_wrapper(module: nn.Module) -> bool:

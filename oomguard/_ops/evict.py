@@ -100,7 +100,7 @@ class Graphs:
         """Keep ``tensor`` for backward in a form that can be moved."""
         saved = Saved(tensor)
         with private.unobserved():
-            if _is_movable(tensor):
+            if is_movable(tensor):
                 key = private.storage_id(tensor) or 0
                 group = self._resident.setdefault(key, [])
                 while group and group[-1]() is None:
@@ -155,7 +155,7 @@ class Graphs:
         return shelf
 
 
-def _is_movable(tensor: Tensor) -> bool:
+def is_movable(tensor: Tensor) -> bool:
     return (
         type(tensor) is Tensor
         and tensor.layout is torch.strided

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .. import _intercept
 from .. import _torch_private as private
 from .._ambient import Ambient
-from .._ops.evict import Graphs, Saved
+from .._ops.evict import Graphs, Saved, is_movable
 from .._snapshot import Edits, Snapshot
 from .._tree import Path, Tree, flatten
 from .call import Unfit, Weights, modules_of
@@ -69,7 +69,7 @@ class _Segment:
     def __init__(self, graphs: Graphs) -> None:
         self._graphs = graphs
         self.links: list[_Link] = []
-        self.layers = 0
+        self.size = 0  # bytes that its replay will hold
 
     def replay(self, last: int) -> None:
         """Fill the slots of the links up to ``last``."""
@@ -121,8 +121,10 @@ class Recompute:
 
     def __init__(self, model: nn.Module, graphs: Graphs, avoid: set[int], offload: bool) -> None:
         self._graphs, self._avoid, self._offload = graphs, avoid, offload
-        self._layers, self._longest = _blocks(model)
+        self._layers, self._all_layers = _blocks(model)
+        self._size_so_far = self._layers_so_far = 0
         self._segments: list[weakref.ref[_Segment]] = []
+        self._counted: set[int | None] = set()
         self._open: _Segment | None = None
         self._last: tuple[weakref.ref[Tensor], int] | None = None
 
@@ -151,9 +153,12 @@ class Recompute:
     def _run_block(self, module: nn.Module, args: Any, kwargs: Any, tree: Tree) -> Any:
         segment, link = self._prepare(module, tree)
         slots: list[_Slot] = []
+        sizes: dict[int | None, int] = {}
         graphs, position = self._graphs, len(segment.links)
 
         def pack(tensor: Tensor) -> _Slot:
+            if is_movable(tensor):
+                sizes[private.storage_id(tensor)] = tensor.untyped_storage().nbytes()
             slots.append(_Slot(graphs.save(tensor), position))
             return slots[-1]
 
@@ -161,6 +166,16 @@ class Recompute:
             with torch.autograd.graph.saved_tensors_hooks(pack, _Slot.get):
                 result = _intercept.call_plainly(module, args, kwargs)
             self._open, self._last = None, None
+            # What it saved of its input is stored anyway, or was counted with the block before.
+            given = {private.storage_id(tensor) for tensor in tree.tensors().values()}
+            size = sum(
+                sizes[key]
+                for key in sizes.keys() - (given & self._counted if link.chained else given)
+            )
+            self._counted = set(sizes)
+            segment.size += size
+            self._size_so_far += size
+            self._layers_so_far += self._layers[id(module)]
             if not link.edits.seen() and not any(saved.edited for saved, _ in link.stored.values()):
                 link.fingerprint = _fingerprint(result)
                 link.slots = [weakref.ref(slot) for slot in slots]
@@ -175,16 +190,26 @@ class Recompute:
             graphs.sweep()
         return result
 
+    def _has_room(self, segment: _Segment, module: nn.Module, link: Tensor) -> bool:
+        """Say whether to add ``module`` to a segment, or to store ``link`` and begin another.
+
+        Stored inputs and the one segment being replayed weigh least together when a segment holds
+        about the geometric mean of an input and of all that the model saves.
+        """
+        per_layer = self._size_so_far / self._layers_so_far
+        best = math.sqrt(per_layer * self._all_layers * link.numel() * link.itemsize)
+        return segment.size + per_layer * self._layers[id(module)] <= 1.25 * best
+
     def _prepare(self, module: nn.Module, tree: Tree) -> tuple[_Segment, _Link]:
         tensors, segment, chained = tree.tensors(), self._open, []
-        layers = self._layers[id(module)]
-        if segment and self._last and segment.layers + layers <= self._longest:
-            last, version = self._last[0](), self._last[1]
-            chained = [p for p, t in tensors.items() if t is last and private.version(t) == version]
+        last = self._last[0]() if self._last else None
+        if segment and self._last and last is not None and self._has_room(segment, module, last):
+            unchanged = private.version(last) == self._last[1]
+            chained = [path for path, tensor in tensors.items() if tensor is last and unchanged]
         if segment is None or not chained:
             segment = _Segment(self._graphs)
             self._segments.append(weakref.ref(segment))
-        segment.layers += layers
+
         modules = modules_of(module)
         weights = Weights(modules)
         return segment, _Link(
@@ -209,14 +234,13 @@ def can_recompute(model: nn.Module) -> bool:
 
 
 def _blocks(model: nn.Module) -> tuple[dict[int, int], int]:
-    """Return the layers in each module that may be a block, and the most that a segment takes.
+    """Return the layers in each module that may be a block, and those in the whole model.
 
     A block's own submodules are listed too. They get their turn when it cannot be one.
     """
     modules = modules_of(model)
     layers = {id(m): sum(not private.children(each) for each in modules_of(m)) for m in modules}
     total = layers[id(model)]
-    # Segments of about the square root of the depth keep the least in memory.
     longest = max(2, round(math.sqrt(total)))
     blocks = {id(m) for m in modules[1:] if layers[id(m)] <= longest}
     for stack in modules:  # the repeated units of a shallow model are larger than that
@@ -227,7 +251,7 @@ def _blocks(model: nn.Module) -> tuple[dict[int, int], int]:
     stuck = {id(m) for m in modules if isinstance(m, nn.RNNBase) and m.dropout and m.training}
     if stuck and any(weight.is_cuda for weight in model.parameters()):
         blocks -= {id(m) for m in modules if not stuck.isdisjoint(map(id, modules_of(m)))}
-    return {key: layers[key] for key in blocks}, longest
+    return {key: layers[key] for key in blocks}, total
 
 
 def _is_stack(module: nn.Module) -> bool:

@@ -3,6 +3,7 @@
 from collections import UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
 
+import pytest
 import torch
 from torch import nn
 
@@ -99,10 +100,9 @@ def user_dict():
 
 
 def batch_encoding():
-    import pytest
-
-    encoding = pytest.importorskip("transformers").BatchEncoding
-    batch = encoding({"input_ids": torch.randint(9, (N, 8)), "attention_mask": _x() > 0})
+    transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
+    columns = {"input_ids": torch.randint(9, (N, 8)), "attention_mask": _x() > 0}
+    batch = transformers.BatchEncoding(columns, [tokenizers.Encoding() for _ in range(N)])
     return _step(Reader(lambda batch: (batch.input_ids * batch["attention_mask"]).double()), batch)
 
 
