@@ -1,10 +1,10 @@
-"""What a call depends on besides its arguments: random state and autocast."""
+"""What a call depends on besides its arguments: random state, autocast and defaults."""
 
 import ctypes
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -37,7 +37,9 @@ class TorchRandom:
             # Held as bytes, so that a split's many copies are not counted among the tensors.
             state = torch.get_rng_state()
             self._cpu = ctypes.string_at(state.data_ptr(), state.nbytes)
-            self._devices = {d: _device.generator_state(d) for d in _device.accelerators(devices)}
+            devices = _device.accelerators(devices)
+            devices = [] if devices and _device.is_capturing() else devices
+            self._devices = {device: _device.generator_state(device) for device in devices}
 
     def restore(self) -> None:
         with private.unobserved():
@@ -87,6 +89,7 @@ class Ambient:
         self._devices = list(devices)
         self._random = Random(self._devices)
         self._autocast = autocast_settings(self._devices)
+        self._modes = private.function_modes()  # the default device is one, and backward drops it
         self._dtype = torch.get_default_dtype()  # Lightning sets it around the forward alone
 
     def coarsest(self) -> list[torch.dtype]:
@@ -102,10 +105,12 @@ class Ambient:
             self._random.restore()
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self._dtype)
+            stack.callback(private.set_function_modes, private.function_modes())
+            private.set_function_modes(self._modes)
             for name, enabled, dtype in self._autocast:
                 if enabled or torch.is_autocast_enabled(name):
                     stack.enter_context(torch.autocast(name, dtype, enabled, cache_enabled=False))
-            with torch.enable_grad():
+            with torch.enable_grad(), eagerly():
                 yield
 
 
@@ -118,3 +123,14 @@ def without_cast_cache() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(before)
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Run compiled code uncompiled: a smaller plan must see and retry single operations.
+
+    It also spares a compilation for each size of piece. PyTorch 2.5 cannot do this.
+    """
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+        return stance
+    return nullcontext()

@@ -15,8 +15,8 @@ import torch
 from . import _nvml, _rehearsal
 
 _ACCELERATORS = ("cuda", "xpu", "mps")
-# More than a context and its libraries take outside PyTorch's allocator.
-_OWN_OVERHEAD = 3 * 2**29
+# The range of what our own context and its libraries take outside PyTorch's allocator.
+_LEAST_OVERHEAD, _MOST_OVERHEAD = 2**29, 3 * 2**29
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def in_use() -> list[torch.device]:
     found = []
     for name in ("cuda", "xpu"):
         backend = getattr(torch, name)
-        if backend.is_initialized():
+        if backend.is_initialized() and hasattr(backend, "memory_reserved"):
             indices = range(backend.device_count())
             found += [torch.device(name, i) for i in indices if backend.memory_reserved(i)]
     if _is_available("mps") and torch.mps.current_allocated_memory():
@@ -101,14 +101,14 @@ def is_fragmented() -> bool:
 def neighbours(device: torch.device) -> str | None:
     """Name whoever else holds a real share of ``device``, or return None if nobody does."""
     found = memory(device)
-    if found is None or not found.outside:
-        return None
+    if found is None or found.outside < _LEAST_OVERHEAD or found.room < found.total - found.outside:
+        return None  # they hold little, or our own limit binds first
     pids = None
     if device.type == "cuda":
         pids = _nvml.other_processes(str(torch.cuda.get_device_properties(device).uuid))
     if pids:
         return f"another process (pid {', '.join(map(str, pids))})"
-    return "another process" if pids is None and found.outside > _OWN_OVERHEAD else None
+    return "another process" if pids is None and found.outside > _MOST_OVERHEAD else None
 
 
 def free_cache(*, collect: bool = False) -> None:
@@ -118,6 +118,11 @@ def free_cache(*, collect: bool = False) -> None:
     torch.clear_autocast_cache()
     for name in {device.type for device in in_use()}:
         getattr(torch, name).empty_cache()
+
+
+def is_capturing() -> bool:
+    """Say whether a CUDA graph is being recorded, during which generators may not be read."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def generator_state(device: torch.device) -> torch.Tensor:

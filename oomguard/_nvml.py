@@ -8,7 +8,10 @@ def other_processes(uuid: str) -> list[int] | None:
 
     NVML ignores CUDA_VISIBLE_DEVICES and orders cards its own way, hence the UUID.
     """
-    import pynvml
+    try:
+        import pynvml
+    except ImportError:
+        return None
 
     try:
         pynvml.nvmlInit()

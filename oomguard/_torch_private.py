@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ._errors import note_in_passing
@@ -80,22 +81,30 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_dispatch_mode(mode: TorchDispatchMode | None) -> Iterator[None]:
+    """Take ``mode`` off for a while, if it is the innermost."""
+    is_innermost = mode is not None and _python_dispatch._get_current_dispatch_mode() is mode
+    with _python_dispatch._pop_mode_temporarily() if is_innermost else nullcontext():
+        yield
+
+
 def add_mode(mode: TorchFunctionMode) -> None:
     """Put a function mode under the others, which may then be left before or after it.
 
     Only the mode of ``set_default_device`` stays lower: it insists on the bottom.
     """
-    stack = torch.overrides._get_current_function_mode_stack()
+    stack = function_modes()
     default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     devices = sum(other is default for other in stack[:1])
-    _set_function_modes([*stack[:devices], mode, *stack[devices:]])
+    set_function_modes([*stack[:devices], mode, *stack[devices:]])
 
 
 def remove_mode(mode: TorchFunctionMode) -> bool:
     """Take a function mode off the stack, wherever it is. Say whether it was there."""
-    stack = torch.overrides._get_current_function_mode_stack()
+    stack = function_modes()
     others = [other for other in stack if other is not mode]
-    _set_function_modes(others)
+    set_function_modes(others)
     return len(others) < len(stack)
 
 
@@ -109,7 +118,11 @@ def without_mode(mode: TorchFunctionMode) -> Iterator[None]:
             add_mode(mode)
 
 
-def _set_function_modes(modes: list[Any]) -> None:
+def function_modes() -> list[Any]:
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def set_function_modes(modes: list[Any]) -> None:
     for _ in range(torch._C._len_torch_function_stack()):
         torch._C._pop_torch_function_stack()
     for mode in modes:
@@ -249,3 +262,11 @@ def backward_keeps_graph() -> bool:
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
+
+
+def group_timeouts() -> list[float]:
+    """Return the seconds after which each process group gives up on a collective."""
+    groups = list(torch.distributed.distributed_c10d._world.pg_map)
+    backends = (g._get_backend(device) for g in groups for device in g._device_types)
+    options: list[Any] = [getattr(backend, "options", None) for backend in backends]
+    return [each._timeout.total_seconds() for each in options if hasattr(each, "_timeout")]

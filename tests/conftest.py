@@ -7,8 +7,6 @@ import torch
 
 from oomguard import _accumulate, _events, _intercept
 
-import smallcard  # noqa: F401  (swaps the allocator before any tensor exists)
-
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -1,34 +1,16 @@
 """Run a step with and without the guard, on a card of any size, and compare everything."""
 
 import gc
-from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from oomguard import oomguard
 
 import smallcard
+from parts import build
 from smallcard import card
-
-
-@dataclass
-class Step:
-    """``body`` is the user's code. It may return small tensors, which are compared too."""
-
-    modules: list[nn.Module]
-    body: Callable[[], object]
-    leaves: list[torch.Tensor] = field(default_factory=list)
-    tolerance: float = 1e-9
-
-    def outcome(self, returned):
-        found = {"returned": returned, "leaves": [leaf.grad for leaf in self.leaves]}
-        for index, module in enumerate(self.modules):
-            found[f"state {index}"] = module.state_dict()
-            found[f"grads {index}"] = {name: p.grad for name, p in module.named_parameters()}
-        return found
 
 
 @dataclass
@@ -43,13 +25,6 @@ class Measured:
     def room(self, share):
         """Bytes for all that must stay, and for ``share`` of the activations."""
         return self.kept + int(share * (self.peak - self.kept))
-
-
-def build(make):
-    torch.manual_seed(0)
-    step = make()
-    torch.manual_seed(1)
-    return step
 
 
 def settle():
@@ -88,17 +63,6 @@ def squeezed(make, share, **options):
     found = measure(make, lambda: oomguard(**options), lambda: room(expected.room(share)))
     assert found.refusals > 0
     return found, expected
-
-
-def assert_same(found, expected, tolerance=1e-9):
-    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance / 100)
-
-
-def mlp(width=32, depth=8, inputs=8, outputs=4, extra=None):
-    layers = [nn.Linear(inputs, width)]
-    for _ in range(depth):
-        layers += [nn.Linear(width, width), *([extra(width)] if extra else []), nn.Tanh()]
-    return nn.Sequential(*layers, nn.Linear(width, outputs))
 
 
 def peak_of(work):

@@ -39,6 +39,7 @@ class Guard(TorchFunctionMode):
         self.step = step
         self.holds: list[Any] = []
         self._displaced: _intercept.Handler | None = None
+        self._wrapper_cover: Retry | None = None
 
     def switch_on(self) -> None:
         private.add_mode(self)
@@ -83,18 +84,34 @@ class Guard(TorchFunctionMode):
     def call_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         step = self.step
         if _is_wrapper(module):
-            if step.observer is not None:
-                step.observer.wrapper_called(module)
-            return _intercept.call_plainly(module, args, kwargs)
+            return self._call_wrapper(module, args, kwargs)
         if not _has_parameters(module):  # losses and metrics are just operations
             return _intercept.call_plainly(module, args, kwargs)
-        with private.without_mode(self), _intercept.handling(None):
+        with (
+            private.without_mode(self),
+            private.without_dispatch_mode(self._wrapper_cover),
+            _intercept.handling(None),
+        ):
             if private.is_transforming() or _is_finding_batch_size():
                 return _intercept.call_plainly(module, args, kwargs)
             if step.optimizer_stepped:  # the block holds a whole loop, or two networks' turns
                 step.begin()
             with step.during("forward"):
                 return Recovery(step, Call(module, args, kwargs, step.extra_state)).run()
+
+    def _call_wrapper(self, wrapper: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        step = self.step
+        if step.observer is not None:
+            step.observer.wrapper_called(wrapper)
+        if not isinstance(wrapper, nn.parallel.DistributedDataParallel) or not step.is_armed():
+            return _intercept.call_plainly(wrapper, args, kwargs)
+        # DDP allocates its buckets and broadcast buffers in C++, which only a dispatch mode sees.
+        before, self._wrapper_cover = self._wrapper_cover, Retry(step)
+        try:
+            with self._wrapper_cover:
+                return _intercept.call_plainly(wrapper, args, kwargs)
+        finally:
+            self._wrapper_cover = before
 
 
 def _has_parameters(module: nn.Module) -> bool:

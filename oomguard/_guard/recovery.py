@@ -58,6 +58,7 @@ class Recovery:
         if call.has_graph:
             step.add_call(self._record, plan, call.load, call.devices)
             step.graphs.note(flatten(result).tensors())
+            step.has_compiled_graph |= plan == WHOLE and call.is_compiled
         if plan != WHOLE or self._failure:
             self._announce(plan)
         if step.micro_batch is None:

@@ -57,7 +57,7 @@ class Rerun:
     def _choose_watch(self, plan: Plan) -> Watch | None:
         # Watching a model that runs once lets it off if it only set itself up in its first forward.
         wanted = self._record.runs_once or not self._record.watched or self._failed_unwatched
-        if self._obstacle or not wanted or any(map(private.is_compiled, self._call.modules)):
+        if self._obstacle or not wanted or (plan == WHOLE and self._call.is_compiled):
             return None
         lenient = self._record.runs_once or (plan == WHOLE and not self._failed_unwatched)
         return (Watch if lenient else Strict)(self.start.state.copied_storages(), self._call.inputs)

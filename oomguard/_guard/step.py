@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from .. import _device, _events
+from .. import _device, _events, _ranks
 from .._errors import (
     ApproximateStepWarning,
     Failure,
@@ -65,7 +65,7 @@ class Step:
         self.number = next(_numbers)
         self.round = next(_rounds)  # a round ends with each backward
         self.optimizer_stepped = False
-        self._backward_ran = False
+        self._backward_ran = self.has_compiled_graph = False
         self._waited = 0.0
         self._rescue_reported = self._approximate = False
         self.micro_batch: int | None = None  # of the first model call
@@ -126,17 +126,18 @@ class Step:
 
     def waits(self) -> Iterator[None]:
         """Yield whenever another process has given memory back, until the step's time is up."""
+        limit = min(self.options.wait, _ranks.patience())
         for device in _device.in_use():
             holder, before = _device.neighbours(device), _device.memory(device)
-            if holder is None or before is None or self._waited >= self.options.wait:
+            if holder is None or before is None or self._waited >= limit:
                 continue
-            held, left = format_size(before.outside), self.options.wait - self._waited
+            held, left = format_size(before.outside), limit - self._waited
             self.report(
                 "waiting", f"{holder} holds about {held} of {device}; waiting up to {left:.0f} s."
             )
-            while self._waited < self.options.wait:
+            while self._waited < limit:
                 began = time.monotonic()
-                time.sleep(min(_POLL, self.options.wait - self._waited))
+                time.sleep(min(_POLL, limit - self._waited))
                 self._waited += max(time.monotonic() - began, 1e-3)
                 now = _device.memory(device)
                 if now is not None and now.room > before.room + before.total // 100:
@@ -159,7 +160,9 @@ class Step:
 
     def give_up(self, failure: Failure | None, verdict: str, *evidence: str) -> OOMGuardError:
         """Return the final error: the verdict, the evidence, the state of things, and advice."""
-        details = [f"Memory ran out in {self.where()}.", *evidence]
+        rank = _ranks.rank()
+        on_rank = "" if rank is None else f" on rank {rank}"
+        details = [f"Memory ran out{on_rank} in {self.where()}.", *evidence]
         advice = (
             "Use smaller samples or a smaller model, mixed precision, or a card with more memory."
         )
@@ -167,6 +170,10 @@ class Step:
             advice = (
                 "No plan shrinks the optimizer: use one with less state, or freeze some layers."
             )
+        if self.phase == "backward" and self.has_compiled_graph:
+            self.blame_calls()
+            details.append("A compiled backward keeps its tensors where they cannot be moved.")
+            advice = "Later steps will use a smaller plan. To begin with one, set micro_batch."
         if self.graphs.no_room:
             details.append(f"Saved tensors could not be offloaded: {self.graphs.no_room}.")
         for device in _device.in_use():
@@ -215,9 +222,7 @@ class Step:
         self.report(kind, message, **fields)
 
     def report(self, kind: Any, message: str, *, log: bool = True, **fields: Any) -> None:
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        rank = torch.distributed.get_rank() if distributed else None
-        event = _events.Event(kind, self.number, message, rank=rank, **fields)
+        event = _events.Event(kind, self.number, message, rank=_ranks.rank(), **fields)
         _events.record(event, log=log)
         if self.options.on_event is not None:
             self.options.on_event(event)

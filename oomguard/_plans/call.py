@@ -115,6 +115,10 @@ class Call:
         return next((t.shape[dim] for t in self.inputs if not t.is_nested and t.dim() > dim), None)
 
     @cached_property
+    def is_compiled(self) -> bool:
+        return any(map(private.is_compiled, self.modules))
+
+    @cached_property
     def batch_norms(self) -> list[Any]:
         """The BatchNorm layers that will use this batch's own statistics."""
         norms = (module for module in self.modules if isinstance(module, private.BatchNorm))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .. import _device, _intercept
 from .. import _torch_private as private
-from .._ambient import without_cast_cache
+from .._ambient import eagerly, without_cast_cache
 from .._batches import Layout, candidates, partition
 from .._errors import Failure, OOMGuardError, failure_of, guard_error
 from .._kinds import Kind, classify
@@ -62,7 +62,7 @@ def probe(call: Call, start: Start, batch_dim: int | None) -> Verdict:
     """Judge ``call``. Raises `Irreversible` if the model must not run twice at all."""
     before = Start(call)
     try:
-        with warnings.catch_warnings(), _intercept.handling(None), without_cast_cache():
+        with warnings.catch_warnings(), _intercept.handling(None), without_cast_cache(), eagerly():
             warnings.simplefilter("ignore")
             verdict = _Probe(call, start).judge(batch_dim)
     finally:

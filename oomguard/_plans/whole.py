@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _intercept
+from .._ambient import eagerly
 from .._ops.evict import Graphs, Saved
 from .._planner import WHOLE, Plan
 from .recompute import Recompute
@@ -31,6 +32,7 @@ def forward(
     with ExitStack() as stack:
         # TorchScript's optimised graphs keep their activations where they cannot be moved.
         stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+        stack.enter_context(eagerly())
         stack.enter_context(_intercept.handling(handler))
         if plan.offload and handler is None:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, Saved.get))

@@ -11,7 +11,8 @@ import pytest
 from oomguard import OOMGuardError, oomguard
 
 import smallcard
-from harness import assert_same, build, measure, room
+from harness import measure, room
+from parts import assert_same, build
 from zoo import ZOO
 
 

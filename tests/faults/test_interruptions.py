@@ -13,7 +13,8 @@ from oomguard import OOMGuardError, _intercept, events, oomguard
 from oomguard import _torch_private as private
 from oomguard._ops import stash
 
-from harness import Step, assert_same, build, measure, room, settle, squeezed
+from harness import measure, room, settle, squeezed
+from parts import Step, assert_same, build
 from zoo import ZOO
 
 

@@ -9,7 +9,8 @@ from torch import nn
 
 from oomguard import ApproximateStepWarning, OOMGuardError, oomguard
 
-from harness import Step, assert_same, measure, room
+from harness import measure, room
+from parts import Step, assert_same
 
 WIDTH = 12
 

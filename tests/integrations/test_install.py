@@ -7,7 +7,8 @@ from torch import nn
 from oomguard import events, install, oomguard, suspended, uninstall
 
 import smallcard
-from harness import assert_same, build, measure, mlp, room, settle
+from harness import measure, room, settle
+from parts import assert_same, build, mlp
 from smallcard import card
 from zoo import ZOO
 

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from oomguard import OOMGuardError, _intercept, events
 
 import smallcard
-from harness import assert_same, mlp, room, settle
+from harness import room, settle
+from parts import assert_same, mlp
 from smallcard import card
 
 L = pytest.importorskip("lightning.pytorch")

@@ -6,7 +6,8 @@ import torch
 from oomguard import events, oomguard
 
 import smallcard
-from harness import assert_same, room, settle, squeezed
+from harness import room, settle, squeezed
+from parts import assert_same
 from smallcard import card
 from zoo import ZOO
 from zoo.published import FLOAT32_LOSS, GPT2, _language_model

@@ -81,8 +81,7 @@ def options(data, config="yolov5n.yaml"):
     ]
 
 
-@pytest.fixture(scope="module")
-def detection(yolov5, data, tmp_path_factory):
+def test_train_py_on_a_small_card_resumed_and_failing_in_each_place(yolov5, data, tmp_path):
     command = [
         yolov5 / "train.py",
         *options(data),
@@ -92,27 +91,19 @@ def detection(yolov5, data, tmp_path_factory):
         "--save-period",
         1,
     ]
-    return command, drive(tmp_path_factory.mktemp("roomy"), -1, "plain", *command)
-
-
-@pytest.mark.xdist_group("detection")
-def test_train_py_ends_on_the_same_weights_and_resumes(detection, tmp_path):
-    command, expected = detection
+    expected = drive(tmp_path / "roomy", -1, "plain", *command)
     capacity = 0.55 * expected["peak"]
     assert_same_weights(drive(tmp_path, capacity, "launcher", *command), expected)
     with zipfile.ZipFile(tmp_path / "runs/exp/weights/best.pt") as saved:
         assert not any(b"oomguard" in saved.read(name) for name in saved.namelist())
+
     first = min(tmp_path.glob("runs/exp/weights/epoch*.pt"))
     resumed = drive(tmp_path, capacity, "launcher", command[0], "--resume", first)
     assert "1 epochs completed" in resumed["output"] and resumed["weights"]
 
-
-@pytest.mark.xdist_group("detection")
-def test_each_place_where_train_py_fails(detection, tmp_path):
-    command, expected = detection
     places = "functional.py:interpolate loss.py:build_targets graph.py:_engine_run_backward"
     places += " clip_grad.py:clip_grad_norm_ sgd.py:sgd general.py:non_max_suppression"
-    found = drive(tmp_path, -1, "launcher", *command, FAIL_ONCE_IN=places)
+    found = drive(tmp_path / "faults", -1, "launcher", *command, FAIL_ONCE_IN=places)
     assert found["refusals"] == 6
     assert_same_weights(found, expected)
 

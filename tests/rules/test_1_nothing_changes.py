@@ -8,7 +8,8 @@ from torch import nn
 
 from oomguard import events, oomguard
 
-from harness import Step, assert_same, measure, mlp
+from harness import measure
+from parts import Step, assert_same, mlp
 from zoo import ZOO
 
 

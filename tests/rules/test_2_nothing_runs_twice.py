@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from harness import Step, mlp, squeezed
+from harness import squeezed
+from parts import Step, mlp
 
 
 @pytest.mark.parametrize("share", [0.95, 0.4])

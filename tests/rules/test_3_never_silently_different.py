@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from oomguard import ApproximateStepWarning, OOMGuardError, events, oomguard
+from oomguard import _torch_private as private
 
-from harness import Step, assert_same, build, measure, mlp, room, squeezed
+from harness import measure, room, squeezed
+from parts import Step, assert_same, build, mlp
 from zoo import ZOO
 
 
@@ -93,6 +95,17 @@ def test_backward_runs_the_model_again_under_its_autocast(extra):
     assert found.outcome["returned"]
     for name, gradient in expected.outcome["grads 0"].items():
         assert (found.outcome["grads 0"][name] - gradient).norm() <= 0.03 * gradient.norm()
+
+
+def test_backward_runs_the_model_again_under_its_default_device_and_dtype():
+    model, seen = mlp(depth=1), []
+    model.register_forward_pre_hook(lambda *_: seen.append(torch.empty(0).dtype))
+    with torch.device("cpu"), oomguard(micro_batch=4):
+        model.register_forward_pre_hook(lambda *_: seen.append(len(private.function_modes())))
+        loss = model(torch.randn(8, 8)).sum()
+        torch.set_default_dtype(torch.float32)
+        loss.backward()
+    assert seen == [torch.float64, 1] * 3 and torch.get_default_dtype() == torch.float32
 
 
 def test_batch_norm_per_piece_warns_once_and_blames_the_users_line():

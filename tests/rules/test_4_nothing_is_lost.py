@@ -7,7 +7,7 @@ from torch import nn
 from oomguard import OOMGuardError, oomguard
 
 import smallcard
-from harness import assert_same, mlp
+from parts import assert_same, mlp
 
 
 @pytest.mark.parametrize("samples", [1, 2, 3, 4, 5, 7, 13, 31])

@@ -1,21 +1,26 @@
 """No collective is added, skipped or repeated."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from oomguard import OOMGuardError, accumulate, events, oomguard
+from oomguard import OOMGuardError, _ranks, accumulate, events, oomguard
 
 import smallcard
-from harness import Step, assert_same, measure, mlp, squeezed
+from harness import measure, squeezed
+from parts import Step, assert_same, mlp
 
 
 @pytest.fixture(autouse=True)
 def group(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group(
+        "gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timedelta(seconds=40)
+    )
     yield
     dist.destroy_process_group()
 
@@ -73,3 +78,9 @@ def test_a_collective_that_runs_out_of_memory_is_not_retried():
         with oomguard(), smallcard.fail_once(after=0):
             dist.all_gather(parts, x)
     assert smallcard.card.refusals == refusals + 1
+
+
+def test_a_rank_waits_for_memory_at_most_half_of_its_groups_timeout():
+    assert _ranks.patience() == 20
+    dist.new_group(timeout=timedelta(seconds=6))
+    assert _ranks.patience() == 3

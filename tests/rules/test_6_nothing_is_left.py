@@ -10,7 +10,8 @@ import torch
 
 from oomguard import events, oomguard
 
-from harness import build, measure, room, settle
+from harness import measure, room, settle
+from parts import build
 from smallcard import card
 from zoo import ZOO
 

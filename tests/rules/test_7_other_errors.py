@@ -6,7 +6,7 @@ from torch import nn
 
 from oomguard import OOMGuardError, events, oomguard
 
-from harness import assert_same, mlp
+from parts import assert_same, mlp
 
 CUDNN = "Unable to find a valid cuDNN algorithm to run convolution"
 

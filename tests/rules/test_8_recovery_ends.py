@@ -9,7 +9,8 @@ from torch import nn
 from oomguard import OOMGuardError, events, oomguard
 
 import smallcard
-from harness import assert_same, build, measure, mlp, room
+from harness import measure, room
+from parts import assert_same, build, mlp
 from zoo import ZOO
 
 

@@ -6,7 +6,8 @@ from torch import nn
 from oomguard import ApproximateStepWarning, OOMGuardError, accumulate, events
 
 import smallcard
-from harness import Step, assert_same, measure, mlp, room
+from harness import measure, room
+from parts import Step, assert_same, mlp
 
 
 def plainly(loss_fn, *batch, scaler=None, weight=None, **options):

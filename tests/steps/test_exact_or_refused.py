@@ -9,7 +9,8 @@ from torch import nn
 from oomguard import OOMGuardError, oomguard
 
 import smallcard
-from harness import Step, assert_same, measure, mlp, room
+from harness import measure, room
+from parts import Step, assert_same, mlp
 from zoo.published import GPT2, _language_model
 
 

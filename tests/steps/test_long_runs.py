@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from oomguard import accumulate, events, oomguard
 
-from harness import assert_same, build, mlp, peak_of, room
+from harness import peak_of, room
+from parts import assert_same, build, mlp
 from smallcard import card
 
 

@@ -4,7 +4,8 @@ import pytest
 
 from oomguard import events
 
-from harness import assert_same, squeezed
+from harness import squeezed
+from parts import assert_same
 from zoo import ZOO, batches, exact_or_refused
 
 

@@ -11,7 +11,7 @@ from oomguard import OOMGuardError, _device, _nvml, events, oomguard
 from oomguard.testing import memory_limit
 
 import smallcard
-from harness import assert_same, mlp
+from parts import assert_same, mlp
 
 GiB = 2**30
 CARD = torch.device("cuda", 0)
@@ -87,6 +87,11 @@ def test_memory_limit_sets_the_real_limit_and_puts_it_back(cuda, monkeypatch):
 def test_who_else_holds_the_card(cuda, pids, expected):
     cuda.pids = pids
     assert _device.neighbours(CARD) == expected
+
+
+def test_neighbours_are_not_blamed_when_our_own_limit_binds(cuda):
+    cuda.pids, cuda.fraction = [os.getpid(), 7], 1 / 8
+    assert _device.neighbours(CARD) is None
 
 
 def test_the_real_nvml_without_a_driver_is_unknown_not_an_error():

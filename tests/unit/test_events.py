@@ -9,7 +9,8 @@ import torch
 
 from oomguard import events, oomguard
 
-from harness import mlp, squeezed
+from harness import squeezed
+from parts import mlp
 from zoo import ZOO
 
 

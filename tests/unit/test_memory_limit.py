@@ -7,7 +7,8 @@ from oomguard import _device, events, oomguard
 from oomguard._sizes import parse_size
 from oomguard.testing import memory_limit
 
-from harness import assert_same, build, measure
+from harness import measure
+from parts import assert_same, build
 from zoo import ZOO, exact_or_refused
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA gets the real limit")

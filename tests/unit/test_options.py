@@ -6,7 +6,8 @@ import torch
 import oomguard as package
 from oomguard import events, oomguard
 
-from harness import assert_same, mlp, squeezed
+from harness import squeezed
+from parts import assert_same, mlp
 from zoo import ZOO
 
 

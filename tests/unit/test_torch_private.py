@@ -39,6 +39,15 @@ def test_an_alias_shares_the_version_even_inside_a_mode_and_unobserved_hides_it(
     assert mode.seen == ["sin"] and private.version(mode.aliases[0]) == private.version(x) == 1
 
 
+def test_the_innermost_dispatch_mode_can_be_lifted():
+    x = torch.ones(2)
+    with Names() as mode:
+        with private.without_dispatch_mode(mode):
+            x.sin()
+        x.cos()
+    assert mode.seen == ["cos"]
+
+
 def test_schemas_say_what_is_written():
     assert private.arguments_of(torch.ops.aten.mul_.Tensor) == (("self", True), ("other", False))
 

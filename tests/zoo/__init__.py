@@ -1,4 +1,4 @@
-"""Steps as users write them. Each maker returns a fresh `harness.Step`, small and in float64."""
+"""Steps as users write them. Each maker returns a fresh `parts.Step`, small and in float64."""
 
 from contextlib import nullcontext, suppress
 

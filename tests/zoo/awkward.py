@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
-from harness import Step, mlp
+from parts import Step, mlp
 
 N = 192
 _GLOBAL_LOSSES = []

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from harness import Step, mlp
+from parts import Step, mlp
 
 N = 192
 Pair = namedtuple("Pair", "left right")

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from harness import Step
+from parts import Step
 
 
 def _classifier(model, size, samples=16):

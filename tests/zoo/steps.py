@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from harness import Step, mlp
+from parts import Step, mlp
 
 N = 256
 

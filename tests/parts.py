@@ -1,0 +1,42 @@
+"""What steps are made of. Unlike the harness, it needs no compiler."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+
+@dataclass
+class Step:
+    """``body`` is the user's code. It may return small tensors, which are compared too."""
+
+    modules: list[nn.Module]
+    body: Callable[[], object]
+    leaves: list[torch.Tensor] = field(default_factory=list)
+    tolerance: float = 1e-9
+
+    def outcome(self, returned):
+        found = {"returned": returned, "leaves": [leaf.grad for leaf in self.leaves]}
+        for index, module in enumerate(self.modules):
+            found[f"state {index}"] = module.state_dict()
+            found[f"grads {index}"] = {name: p.grad for name, p in module.named_parameters()}
+        return found
+
+
+def build(make):
+    torch.manual_seed(0)
+    step = make()
+    torch.manual_seed(1)
+    return step
+
+
+def assert_same(found, expected, tolerance=1e-9):
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance / 100)
+
+
+def mlp(width=32, depth=8, inputs=8, outputs=4, extra=None):
+    layers = [nn.Linear(inputs, width)]
+    for _ in range(depth):
+        layers += [nn.Linear(width, width), *([extra(width)] if extra else []), nn.Tanh()]
+    return nn.Sequential(*layers, nn.Linear(width, outputs))
