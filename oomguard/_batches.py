@@ -1,7 +1,7 @@
 """Find the batch in a call's arguments, and cut it."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,9 @@ class Layout:
         except (KeyError, IndexError, AttributeError):
             return None
         return sizes.pop() if len(sizes) == 1 else None
+
+    def cuts(self, path: Path) -> bool:
+        return path in dict(self.dims) or _within(path, self.lists)
 
     def cut(self, tree: Tree, window: range) -> Tree:
         """Return the samples in ``window``. Arrays come as views, and lists as new lists."""
@@ -78,12 +81,8 @@ def obvious_layout(tree: Tree, batch_dim: int) -> Layout | None:
     if tree.opaque():
         return None
     for layout in candidates(tree, batch_dim):
-        cut = dict(layout.dims)
-        lists = dict.fromkeys(layout.lists, 0)
         arrays = [path for path, leaf in tree.leaves.items() if getattr(leaf, "ndim", 0)]
-        if all(path in cut or _within(path, lists) for path in arrays) and all(
-            dim in (batch_dim, 0) for dim in cut.values()
-        ):
+        if all(map(layout.cuts, arrays)) and all(dim in (batch_dim, 0) for _, dim in layout.dims):
             return layout
     return None
 
@@ -126,7 +125,7 @@ def _is_array(leaf: Any) -> bool:
     return type(leaf).__name__ == "ndarray" and leaf.ndim > 0
 
 
-def _within(path: Path, lists: dict[Path, int]) -> bool:
+def _within(path: Path, lists: Container[Path]) -> bool:
     return any(path[:length] in lists for length in range(1, len(path) + 1))
 
 

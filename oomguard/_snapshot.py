@@ -230,7 +230,8 @@ class Snapshot:
         self._add(private.buffers(module), 1, True)
         for hooks in private.forward_hooks(module):
             if hooks:
-                self._add(hooks, 5, True)
+                self._tables.append(_Table(hooks, True))
+                self._add_all(hooks.values(), 4, False)
         for name in attributes.keys() - private.MODULE_INTERNALS:
             if type(attributes[name]) not in _PLAIN:
                 self._add(attributes[name], 2, True)
@@ -284,7 +285,8 @@ class Snapshot:
         elif rewind := generator_saver(value):
             self._generators.append((value, rewind))
         elif isinstance(getattr(value, "__dict__", None), dict) and not isinstance(value, type):
-            self._add(vars(value), depth + 1, False)
+            # A helper that the model holds is part of it. What that helper refers to is not.
+            self._add(vars(value), depth + 1, own and depth > 0)
 
     def _add_function(self, function: FunctionType, depth: int) -> None:
         names = [name for name in function.__code__.co_names if name in function.__globals__]

@@ -7,8 +7,9 @@ and not proof, so the pieces are then compared with as much of the real batch as
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,19 +23,20 @@ from .._errors import Failure, OOMGuardError, failure_of, guard_error
 from .._kinds import Kind, classify
 from .._ops.evict import Graphs
 from .._ops.retry import Retry
-from .._tree import Leaves, Tree, flatten
+from .._tree import Leaves, Path, Tree, flatten
 from .call import Call, Irreversible, Leak, Start, Unfit
 from .compare import tolerances
 from .gradients import Gradients
 from .infer import Run, infer_joining
 from .join import Joiner, Joining, Mixes, Reduced, divisors_of
-from .scalars import Reductions
+from .scalars import Divisors, Reductions
 from .split import Recipe, check_leaves, with_new_leaves
 from .state import find_tallies, keeps
 from .trial import Trial, frozen
 
 # What a model raises when it is handed a batch that was cut the wrong way.
 _WRONG_CUT = (RuntimeError, ValueError, LookupError, AssertionError, TypeError, ArithmeticError)
+_FAILS = "fails when it is given part of the batch"
 _LASTS = 200  # steps after which a verdict is checked again
 _LASTS_IN_DOUBT = 25
 BATCH_NORM = "has BatchNorm layers, which see only one piece at a time"
@@ -60,7 +62,7 @@ class _NoRoom(Exception):
 
 def probe(call: Call, start: Start, batch_dim: int | None) -> Verdict:
     """Judge ``call``. Raises `Irreversible` if the model must not run twice at all."""
-    before = Start(call)
+    before = Start(call)  # the user's logs as they are now, after any failed attempt
     try:
         with warnings.catch_warnings(), _intercept.handling(None), without_cast_cache(), eagerly():
             warnings.simplefilter("ignore")
@@ -107,7 +109,7 @@ class _Probe:
         # A layout that the model accepted says more than one that made it fail.
         best = next((each for each in objections if each is not None), None)
         if best is None:
-            return Verdict(reason="fails when it is given part of the batch", found_batch=False)
+            return Verdict(reason=_FAILS, found_batch=False)
         return Verdict(reason=str(best), mixes=isinstance(best, Mixes))
 
     def _objection(self) -> str | None:
@@ -147,11 +149,14 @@ class _Probe:
             return found
         while samples > 3:
             with suppress(_NoRoom), torch.no_grad():
-                objection = self._attempt(lambda n=samples: self._check_batch(found, n))  # type: ignore[misc]
+                objection = self._attempt(partial(self._check_batch, found, samples))
                 if isinstance(objection, Unfit):
                     return objection
                 break
             samples //= 2
+        # Indices that are not cut with the batch may point at other samples in the next one.
+        uncut = (t for p, t in self._call.tree.tensors().items() if not layout.cuts(p) and t.dim())
+        self._unsettled |= any(t.dtype in (torch.int64, torch.int32) for t in uncut)
         reason = None
         if Reduced(None) in found.joining.rules.values():
             reason = "returns a loss whose terms are means over different things"
@@ -165,7 +170,7 @@ class _Probe:
         tree = self._call.tree
         for shrink in range(4):
             with suppress(_NoRoom):
-                found = self._attempt(lambda t=tree, s=sizes: self._check_few(layout, t, s))  # type: ignore[misc]
+                found = self._attempt(partial(self._check_few, layout, tree, sizes))
                 if found is None and shrink > 1:
                     break  # the model needs its input at full size
                 return found  # type: ignore[no-any-return]
@@ -211,20 +216,23 @@ class _Probe:
 
     def _check_batch(self, recipe: Recipe, samples: int) -> None:
         joining = replace(recipe.joining, tolerance=tolerances(self._dtypes)[0])
-        joiner = None
-        for window in (range(samples), *partition(samples, min(4, samples // recipe.smallest))):
-            piece = recipe.layout.cut(self._call.tree, window)
-            with self._trial(piece, retry=False) as trial:
-                with Reductions() if joining.reduces else nullcontext() as reductions:
-                    result = joining.open(self._forward(piece, trial), window)
-                if joiner is None:
-                    joiner = Joiner(joining, samples, exact=False, expected=result.leaves)
-                else:
-                    joiner.add(
-                        window, result, divisors_of(result, reductions) if reductions else {}
-                    )
-        assert joiner is not None
+        whole = self._on_batch(recipe, range(samples))[0]
+        joiner = Joiner(joining, samples, exact=False, expected=whole.leaves)
+        for window in partition(samples, min(4, samples // recipe.smallest)):
+            piece = self._attempt(partial(self._on_batch, recipe, window))
+            if not isinstance(piece, tuple):
+                raise piece or Unfit(_FAILS)
+            joiner.add(window, *piece)
+            del piece
         joiner.finish()
+
+    def _on_batch(self, recipe: Recipe, window: range) -> tuple[Tree, dict[Path, Divisors]]:
+        piece, reductions = recipe.layout.cut(self._call.tree, window), Reductions()
+        with self._trial(piece, retry=False) as trial, ExitStack() as stack:
+            if recipe.joining.reduces:
+                stack.enter_context(reductions)
+            result = recipe.joining.open(self._forward(piece, trial), window)
+        return result, divisors_of(result, reductions)
 
     def _run(self, piece: Tree, window: range, *, retry: bool = True) -> Run:
         """Run forward, and make sure that nothing of it is left behind, even if it fails."""

@@ -1,6 +1,7 @@
 """Models that a careless split or a careless second run would get wrong."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -114,6 +115,12 @@ def graph_with_as_many_edges_as_nodes():
     return _between(lambda m, h, edges: h.index_add(0, edges[0], h[edges[1]]), edges)
 
 
+def graph_whose_first_batch_has_no_edges():
+    model = Custom(lambda m, x, e: m.second((h := m.first(x)).index_add(0, e[0], h[e[1]])))
+    x, batches = torch.randn(N, 8), (torch.zeros(2, 0).long(), torch.tensor([[0, 1], [1, 0]]))
+    return Step([model], lambda: [model(x, edges).square().sum().backward() for edges in batches])
+
+
 def pyg_batch():
     pyg = pytest.importorskip("torch_geometric")
     graphs = [pyg.data.Data(torch.randn(12, 8), torch.randint(12, (2, 20))) for _ in range(16)]
@@ -224,6 +231,15 @@ def counters():
         return hidden * model.calls
 
     return _between(middle, calls=0, samples=0, extra=lambda m: m.calls + m.samples)
+
+
+def schedule_in_a_helper_object():
+    def middle(model, hidden):
+        model.schedule.temperature *= 0.5
+        return hidden * model.schedule.temperature
+
+    step = _between(middle, schedule=SimpleNamespace(temperature=2.0))
+    return Step(step.modules, lambda: [step.body() for _ in range(2)])
 
 
 def cache_keyed_by_shape():
