@@ -157,6 +157,8 @@ class _Accumulation:
         if found:
             torch.autograd.backward([self._originals[path] for path in found], [*found.values()])
         self._announce()
+        if self._plan != WHOLE:
+            step.cut_outside(replace(self._plan, exact=self._approximate is None), self._samples)
         if not losses:
             return torch.zeros((), device=next(iter(self._devices), None))
         return sum(losses[1:], losses[0])

@@ -5,6 +5,7 @@ CUDA, XPU and MPS differ only here. Nothing in this module creates a context or 
 
 import gc
 import importlib
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from . import _nvml, _rehearsal
+from ._sizes import format_size
 
 _ACCELERATORS = ("cuda", "xpu", "mps")
 # The range of what our own context and its libraries take outside PyTorch's allocator.
@@ -78,6 +80,20 @@ def memory(device: torch.device) -> Memory | None:
     return Memory(total, room, allocated["current"], reserved, allocated["peak"], outside)
 
 
+def allocated(devices: Iterable[torch.device]) -> int | None:
+    """Return the bytes in live tensors, if known. Cheap enough to ask in every step."""
+    if _rehearsal.active:
+        return _rehearsal.active[-1].live
+    return max(map(_allocated, accelerators(devices)), default=None)
+
+
+def _allocated(device: torch.device) -> int:
+    if device.type == "mps":
+        return int(torch.mps.current_allocated_memory())
+    read = getattr(getattr(torch, device.type), "memory_stats_as_nested_dict", None)
+    return int(read(device.index)["allocated_bytes"]["all"]["current"]) if read else 0
+
+
 def room(devices: Iterable[torch.device]) -> int | None:
     """Return the bytes that this process could hold on the smallest of ``devices``, if known."""
     return min((each.room for each in _memories(devices) if each), default=None)
@@ -103,12 +119,38 @@ def neighbours(device: torch.device) -> str | None:
     found = memory(device)
     if found is None or found.outside < _LEAST_OVERHEAD or found.room < found.total - found.outside:
         return None  # they hold little, or our own limit binds first
-    pids = None
-    if device.type == "cuda":
-        pids = _nvml.other_processes(str(torch.cuda.get_device_properties(device).uuid))
-    if pids:
-        return f"another process (pid {', '.join(map(str, pids))})"
-    return "another process" if pids is None and found.outside > _MOST_OVERHEAD else None
+    others = other_processes(device)
+    if others:
+        sizes = (f", {format_size(p.used_bytes)}" if p.used_bytes else "" for p in others)
+        named = (f"pid {p.pid}{size}" for p, size in zip(others, sizes, strict=True))
+        return f"another process ({'; '.join(named)})"
+    return "another process" if others is None and found.outside > _MOST_OVERHEAD else None
+
+
+def other_processes(device: torch.device) -> list[_nvml.Process] | None:
+    """Return the other processes on a card, or None if they cannot be told from this one."""
+    card = next((card for card in _nvml.survey().cards if _is_card(card, device)), None)
+    if card is None or card.processes is None:
+        return None
+    others = [each for each in card.processes if each.pid != os.getpid()]
+    if len(others) < len(card.processes):
+        return others
+    return [] if len(others) == 1 else None  # a container sees the host's ids, or none
+
+
+def freer_card(device: torch.device) -> str | None:
+    """Name the card with the most free memory, if that is more than we can have on ``device``."""
+    cards = (card for card in _nvml.survey().cards if not _is_card(card, device))
+    card = max(cards, key=lambda card: card.free_bytes or 0, default=None)
+    if card is None or card.free_bytes is None or card.free_bytes <= (room([device]) or 0):
+        return None
+    free = format_size(card.free_bytes)
+    return f"card {card.index}, which has {free} free: set CUDA_VISIBLE_DEVICES={card.uuid}"
+
+
+def _is_card(card: _nvml.Card, device: torch.device) -> bool:
+    uuid = torch.cuda.get_device_properties(device).uuid if device.type == "cuda" else None
+    return card.uuid == f"GPU-{uuid}"
 
 
 def free_cache(*, collect: bool = False) -> None:

@@ -3,12 +3,14 @@
 import os
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 
 import torch
 
+from ._diagnosis import diagnose
 from ._kinds import Kind, classify
+from ._reading import Reading, read
 
 _SCRIPT = "The following operation failed in the TorchScript interpreter"
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
@@ -20,6 +22,11 @@ class Failure:
 
     kind: Kind
     first_line: str
+    reading: Reading
+
+    @property
+    def cause(self) -> str | None:
+        return diagnose(self.reading).cause
 
 
 class OOMGuardError(torch.OutOfMemoryError):
@@ -69,7 +76,8 @@ def recognise(error: BaseException) -> Failure | None:
         return None
     lines = message.splitlines() or ["out of memory"]
     # DataParallel and TorchScript put a line of their own ahead of the original's.
-    return Failure(kind, next((line for line in lines if classify(line) is kind), lines[0]))
+    first_line = next((line for line in lines if classify(line) is kind), lines[0])
+    return Failure(kind, first_line, replace(read(message), kind=kind, program=None))
 
 
 def failure_of(error: BaseException) -> Failure | None:

@@ -4,8 +4,10 @@ import logging
 import sys
 from collections import deque
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Literal
+
+from . import _journal
 
 _logger = logging.getLogger("oomguard")
 
@@ -14,7 +16,7 @@ _logger = logging.getLogger("oomguard")
 class Event:
     """One thing the guard did. Plain data: it holds no tensor and no exception."""
 
-    kind: Literal["recovered", "planned", "grew", "waiting", "failed"]
+    kind: Literal["recovered", "planned", "grew", "waiting", "growing", "failed"]
     step: int
     message: str
     where: str = ""
@@ -51,6 +53,7 @@ def events() -> list[Event]:
 
 def record(event: Event, *, log: bool) -> None:
     _recent.append(event)
+    _journal.write(asdict(event))
     totals.recoveries += event.kind == "recovered"
     totals.failures += event.kind == "failed"
     if not log or not _logger.isEnabledFor(logging.WARNING):

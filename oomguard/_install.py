@@ -1,5 +1,6 @@
 """The guard for a whole program, with no block."""
 
+import atexit
 import threading
 from typing import Any
 
@@ -24,6 +25,7 @@ def install(**options: Any) -> None:
     _installed.hold = hold
 
 
+@atexit.register  # so that the last step reaches the log
 def uninstall() -> None:
     """Undo `install`. Does nothing if this thread has not called it."""
     hold, _installed.hold = _installed.hold, None

@@ -1,6 +1,7 @@
 """Tell from an error message whether memory ran out, and whose."""
 
 import re
+from collections.abc import Iterator
 from enum import Enum
 
 
@@ -12,42 +13,54 @@ class Kind(str, Enum):
     OTHER = "other"
 
 
-# The first match wins: a lost context outranks any talk of memory, and some messages say
-# "out of memory" about something else.
+# The first kind that matches wins: a lost context outranks any talk of memory, and some messages
+# say "out of memory" about something else. Each pattern is in lower case and begins with plain
+# text, which lets the search skip through a long log.
 _PATTERNS = {
     Kind.FATAL: (
-        r"illegal memory access|device-side assert triggered|unspecified launch failure",
-        r"uncorrectable (ECC|NVLink) error|illegal instruction was|launch timed out",
-        r"misaligned address|hardware stack error|invalid program counter",
-        r"tensor memory not completely freed|(CUDA|HIP) error: unknown error",
+        *("illegal memory access", "device-side assert triggered", "unspecified launch failure"),
+        *("uncorrectable (ecc|nvlink) error", "illegal instruction was", "launch timed out"),
+        *("misaligned address", "hardware stack error", "invalid program counter"),
+        *("tensor memory not completely freed", "cuda error: unknown error"),
     ),
-    Kind.OTHER: (r"more than 1EB",),  # a negative or overflowed size
+    Kind.OTHER: ("more than 1eb",),  # a negative or overflowed size
     Kind.HOST_OOM: (
-        r"DefaultCPUAllocator: (can't allocate|not enough) memory",
-        r"Unable to allocate \S+ \S+ for an array|std::bad_alloc",
-        r"in pin memory thread(?s:.{0,4000}?)out of memory",
-        r"DataLoader worker \(pid \d+\) is killed by signal: (Bus error|Killed)",
-        r"(unable to write to file </torch_|unable to allocate shared memory).{0,200}No space left",
-        r"paging file is too small|WinError 1455|error code: <1455>",
-        r"UR_RESULT_ERROR_OUT_OF_HOST_MEMORY",
+        r"defaultcpuallocator: (can't allocate|not enough) memory",
+        *(r"unable to allocate \S{1,20} \S{1,5} for an array", "std::bad_alloc"),
+        r"in pin memory thread(?s:.{0,2000}?)out of memory",
+        r"dataloader worker \(pid \d+\) is killed by signal: (bus error|killed)",
+        r"unable to (write to file </torch_|allocate shared memory).{0,200}no space left",
+        *("paging file is too small", "winerror 1455", "error code: <1455>"),
+        *("ur_result_error_out_of_host_memory", r"bus error encountered in worker"),
+        r"\[errno 12\] cannot allocate memory",
     ),
     Kind.DEVICE_OOM: (
-        r"\b(CUDA|HIP|XPU|NPU|MPS backend) out of memory",
-        r"\b(CUDA|HIP)\b.{0,40}out of memory|Out of memory error on GPU",
-        r"Allocation on device|Invalid buffer size: \d",
-        r"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|ERROR_OUT_OF_DEVICE_MEMORY",
+        *(r"cuda\b.{0,40}?out of memory", r"hip (error: )?out of memory", "pu out of memory"),
+        *("mps backend out of memory", "out of memory error on gpu", "allocation on device"),
+        *(r"invalid buffer size: \d", "error_out_of_(device_)?memory", "errormemoryallocation"),
+        "hiperroroutofmemory",
     ),
     Kind.MAYBE_OOM: (
-        r"Unable to find a valid cuDNN algorithm|unable to find an engine to execute",
-        r"CUDNN_STATUS_(ALLOC_FAILED|NOT_INITIALIZED|INTERNAL_ERROR|EXECUTION_FAILED|NOT_SUPPORTED)",
-        r"CU(BLAS|SPARSE|SOLVER)_STATUS_(ALLOC_FAILED|NOT_INITIALIZED)",
-        r"CUFFT_(INTERNAL_ERROR|ALLOC_FAILED)|CUSOLVER_STATUS_INTERNAL_ERROR",
-        r"NVML_SUCCESS == r INTERNAL ASSERT FAILED",
+        "unable to find (a valid cudnn algorithm|an engine to execute)",
+        "cudnn_status_(not_initialized|internal_error|execution_failed|not_supported)",
+        *(
+            "_status_alloc_failed",
+            "cublas_status_not_initialized",
+            "cusolver_status_internal_error",
+        ),
+        *("cufft_(internal_error|alloc_failed)", "nvml_success == .{1,80} internal assert failed"),
     ),
 }
-_COMPILED = {kind: re.compile("|".join(parts), re.IGNORECASE) for kind, parts in _PATTERNS.items()}
+_COMPILED = [(kind, re.compile(part)) for kind, parts in _PATTERNS.items() for part in parts]
+
+
+def mentions(lower_case: str) -> Iterator[tuple[Kind, int]]:
+    """Yield each failure that a text mentions, with its position. Graver kinds come first."""
+    for kind, pattern in _COMPILED:
+        for match in pattern.finditer(lower_case):
+            yield kind, match.start()
 
 
 def classify(message: str, default: Kind = Kind.OTHER) -> Kind:
     """Return the kind of failure that ``message`` reports, or ``default`` for unknown wording."""
-    return next((kind for kind, pattern in _COMPILED.items() if pattern.search(message)), default)
+    return next(mentions(message.lower()), (default, 0))[0]

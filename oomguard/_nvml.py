@@ -1,28 +1,78 @@
 """The only caller of NVML. Every failure here means "unknown", never an error."""
 
-import os
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+_WITHHELD = 2**63  # under WSL, a process's memory reads as 2**64 - 1
 
 
-def other_processes(uuid: str) -> list[int] | None:
-    """Return the ids of the other processes that compute on a card, or None if unknown.
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    used_bytes: int | None  # Windows and WSL withhold it
 
-    NVML ignores CUDA_VISIBLE_DEVICES and orders cards its own way, hence the UUID.
-    """
+
+@dataclass(frozen=True)
+class Card:
+    index: int  # NVML's own, which ignores CUDA_VISIBLE_DEVICES: match cards by UUID
+    name: str | None
+    uuid: str | None
+    total_bytes: int | None
+    used_bytes: int | None
+    free_bytes: int | None
+    processes: tuple[Process, ...] | None
+
+
+@dataclass(frozen=True)
+class Survey:
+    driver: str | None = None
+    cards: tuple[Card, ...] = ()
+    problem: str | None = None  # why NVML could not be asked
+
+
+def survey() -> Survey:
     try:
         import pynvml
     except ImportError:
-        return None
-
+        return Survey(problem="nvidia-ml-py is not installed")
     try:
         pynvml.nvmlInit()
-        try:
-            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
-            pids = [each.pid for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)]
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
+    except pynvml.NVMLError as error:
+        return Survey(problem=str(error))
+    try:
+        cards = tuple(_card(pynvml, i) for i in range(_ask(pynvml, "nvmlDeviceGetCount") or 0))
+        return Survey(_ask(pynvml, "nvmlSystemGetDriverVersion"), cards)
+    finally:
+        _ask(pynvml, "nvmlShutdown")
+
+
+def _ask(pynvml: ModuleType, function: str, *arguments: Any) -> Any:
+    try:
+        answer = getattr(pynvml, function)(*arguments)
+    except (pynvml.NVMLError, UnicodeDecodeError):  # some WSL drivers garble the card's name
         return None
-    if os.getpid() in pids:
-        return [pid for pid in pids if pid != os.getpid()]
-    # In a container NVML shows the host's ids or none, so ours cannot be told from the others.
-    return [] if len(pids) == 1 else None
+    return answer.decode("ascii", "replace") if isinstance(answer, bytes) else answer
+
+
+def _card(pynvml: ModuleType, index: int) -> Card:
+    handle = _ask(pynvml, "nvmlDeviceGetHandleByIndex", index)
+    if handle is None:
+        return Card(index, None, None, None, None, None, None)
+    name, uuid, memory, computing, drawing = (
+        _ask(pynvml, f"nvmlDeviceGet{what}", handle)
+        for what in (
+            "Name",
+            "UUID",
+            "MemoryInfo",
+            "ComputeRunningProcesses",
+            "GraphicsRunningProcesses",
+        )
+    )
+    used = {each.pid: each.usedGpuMemory for each in (*(drawing or ()), *(computing or ()))}
+    processes = tuple(
+        Process(pid, held if held is not None and held < _WITHHELD else None)
+        for pid, held in used.items()
+    )
+    total, taken, free = (memory.total, memory.used, memory.free) if memory else (None, None, None)
+    return Card(index, name, uuid, total, taken, free, None if computing is None else processes)

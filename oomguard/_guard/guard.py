@@ -94,8 +94,6 @@ class Guard(TorchFunctionMode):
         ):
             if private.is_transforming() or _is_finding_batch_size():
                 return _intercept.call_plainly(module, args, kwargs)
-            if step.optimizer_stepped:  # the block holds a whole loop, or two networks' turns
-                step.begin()
             with step.during("forward"):
                 return Recovery(step, Call(module, args, kwargs, step.extra_state)).run()
 

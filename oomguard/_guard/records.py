@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import _device
 from .. import _torch_private as private
 from .._ambient import autocast_settings
+from .._growth import Growth
 from .._planner import Failed, History, Plan
 from .._plans.call import Call
 from .._plans.probe import Verdict
@@ -34,6 +35,8 @@ class Record:
     watched: bool = False  # a forward has been seen from end to end
     runs_once: str | None = None  # what the forward does that must not be repeated
     leaks: bool = False
+    growth: Growth = field(default_factory=Growth)
+    growth_per_step: int = 0
     takes_hooks: bool = True  # saved-tensor hooks, which recompute and offload need
     shortfall: tuple[int, int] = (0, 1)  # of backward after a whole forward, and at which load
     tried_freeing: bool = False

@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import _device
 from .. import _torch_private as private
+from .._diagnosis import STORED_TENSORS
 from .._errors import Failure, OOMGuardError, failure_of
 from .._kinds import Kind
 from .._planner import WHOLE, Plan, ladder, piece_counts
@@ -16,6 +17,7 @@ from .._plans.margin import Footprint, claim
 from .._plans.probe import Verdict, doubt, probe
 from .._plans.recompute import Redo, can_recompute
 from .._plans.split import Split
+from .._sizes import format_size
 from .._tree import flatten
 from .records import record_for, settings_of
 from .rerun import Rerun, Spoiled
@@ -61,10 +63,8 @@ class Recovery:
             step.has_compiled_graph |= plan == WHOLE and call.is_compiled
         if plan != WHOLE or self._failure:
             self._announce(plan)
-        if step.micro_batch is None:
-            likely = call.likely_samples(self._options.batch_dim)
-            samples = self._record.samples if plan.pieces > 1 else likely
-            step.micro_batch = samples and -(-samples // plan.pieces)
+        likely = call.likely_samples(self._options.batch_dim)
+        step.ran(call, plan, self._record.samples if plan.pieces > 1 else likely)
         return result
 
     def _search(self) -> tuple[Plan, Any]:
@@ -139,6 +139,8 @@ class Recovery:
 
     def _after_failure(self, plan: Plan, failure: Failure, fragmented: bool) -> Plan | None:
         self._suspected |= failure.kind is Kind.MAYBE_OOM
+        self._step.graphs.host_is_short |= failure.cause == "host_memory"
+        fragmented |= failure.cause == "fragmentation"
         if not self._evicted and self._step.graphs.evict():  # earlier calls were in the way
             self._evicted = True
             self._step.blame_calls()
@@ -212,13 +214,29 @@ class Recovery:
 
     def _count_step(self) -> None:
         step, record = self._step, self._record
+        step.calling(self.call, record)
         if record.round == step.round and self.call.has_graph:
             return
         record.round = step.round
         record.steps += 1
+        self._look_for_growth()
         if plan := self._history.begin_step():
             record.announced = {plan}
             self._report("grew", f"back to {describe(plan, record.samples)}.", plan)
+
+    def _look_for_growth(self) -> None:
+        call, record = self.call, self._record
+        held = None if record.growth_per_step else _device.allocated(call.devices)
+        if held is None or not record.growth.add(held, call.load):
+            return
+        room = _device.room(call.devices)
+        rate = record.growth_per_step = record.growth.rate(room) if room else 0
+        if rate and room:
+            message = (
+                f"memory held between steps keeps growing, by {format_size(rate)} a step, and will "
+                f"fill the device within {max(room - held, 0) // rate} steps. {STORED_TENSORS}"
+            )
+            self._step.report("growing", message, model=call.name)
 
     def _announce(self, plan: Plan) -> None:
         step, record = self._step, self._record

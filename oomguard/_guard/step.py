@@ -3,6 +3,7 @@
 import itertools
 import time
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -10,7 +11,8 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from .. import _device, _events, _ranks
+from .. import _device, _events, _journal, _ranks
+from .._diagnosis import Facts, diagnose
 from .._errors import (
     ApproximateStepWarning,
     Failure,
@@ -22,9 +24,10 @@ from .._errors import (
 from .._kinds import Kind
 from .._ops.evict import Graphs
 from .._options import Options
-from .._planner import Plan
+from .._planner import WHOLE, Plan
 from .._plans.call import Call
 from .._sizes import format_size
+from .facts import gather
 from .records import Record, first_time, remember
 
 _CALM = 50  # steps after which a roomy device needs no operation-by-operation cover
@@ -33,6 +36,7 @@ _POLL = 0.25  # seconds
 _FORBID = "exact=True forbids this."
 _numbers = itertools.count(1)
 _rounds = itertools.count()
+_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Observer(Protocol):
@@ -59,17 +63,55 @@ class Step:
         self.attempting = False  # a failure now is answered with another plan
         self._calls: dict[Record, tuple[Plan, int]] = {}
         self._devices: set[torch.device] = set()
-        self.begin()
+        self._summary: dict[str, Any] = {}
+        self._begin()
 
-    def begin(self) -> None:
+    def _begin(self) -> None:
+        self._began = time.perf_counter()
+        self._models: dict[Record, weakref.ref[nn.Module]] = {}
+        self._has_graph = False
         self.number = next(_numbers)
         self.round = next(_rounds)  # a round ends with each backward
         self.optimizer_stepped = False
         self._backward_ran = self.has_compiled_graph = False
         self._waited = 0.0
         self._rescue_reported = self._approximate = False
-        self.micro_batch: int | None = None  # of the first model call
+
         self._calls = {r: call for r, call in self._calls.items() if r.round >= self.round - 4}
+
+    def calling(self, call: Call, record: Record) -> None:
+        """Note that a model call begins, which may begin a step: a block can hold a whole loop."""
+        validating = record in self._models and not self._has_graph
+        if self.optimizer_stepped or validating:
+            self.end()
+            self._begin()
+        remember(self._models, record, weakref.ref(call.model), _MOST_CALLS)
+        self._has_graph |= call.has_graph
+
+    def ran(self, call: Call, plan: Plan, samples: int | None) -> None:
+        """Sum up the step by its first call, unless a later one needed more."""
+        need = (plan != WHOLE) + (not plan.exact)
+        if not self._summary or need > self._summary["need"]:
+            self._summary |= {"need": need, "training": self._has_graph, **_fields(plan, samples)}
+        if _journal.is_on():
+            held = max(_device.allocated(call.devices) or 0, self._summary.get("memory") or 0)
+            self._summary |= {"memory": held or None, "room": _device.room(call.devices)}
+
+    def cut_outside(self, plan: Plan, samples: int) -> None:
+        """Sum up the step by how an observer cut its batch."""
+        self._summary |= {"need": 1, **_fields(plan, samples)}
+
+    @property
+    def micro_batch(self) -> int | None:
+        return self._summary.get("micro_batch")
+
+    def end(self) -> None:
+        summary, self._summary = self._summary, {}
+        if "memory" in summary:
+            del summary["need"]
+            seconds = round(time.perf_counter() - self._began, 6)
+            stamp = {"kind": "step", "step": self.number, "rank": _ranks.rank(), "seconds": seconds}
+            _journal.write(stamp | summary)
 
     @contextmanager
     def during(self, phase: str) -> Iterator[None]:
@@ -84,7 +126,8 @@ class Step:
                 self.round, self._backward_ran = next(_rounds), True
                 self._in_optimizer |= self._in_closure
 
-    def note_optimizer(self, *, running: bool) -> None:
+    def note_optimizer(self, optimizer: Any, *, running: bool) -> None:
+        _optimizers.add(optimizer)
         self._in_optimizer, self._in_closure = running, False
         self.optimizer_stepped |= not running
 
@@ -160,33 +203,34 @@ class Step:
 
     def give_up(self, failure: Failure | None, verdict: str, *evidence: str) -> OOMGuardError:
         """Return the final error: the verdict, the evidence, the state of things, and advice."""
+        if self.attempting:
+            return guard_error(failure, verdict)
         rank = _ranks.rank()
-        on_rank = "" if rank is None else f" on rank {rank}"
-        details = [f"Memory ran out{on_rank} in {self.where()}.", *evidence]
-        advice = (
-            "Use smaller samples or a smaller model, mixed precision, or a card with more memory."
-        )
-        if self.place == "optimizer.step()":
-            advice = (
-                "No plan shrinks the optimizer: use one with less state, or freeze some layers."
-            )
+        details = [f"Memory ran out{'' if rank is None else f' on rank {rank}'} in {self.where()}."]
+        details, fixes = details + list(evidence), []
         if self.phase == "backward" and self.has_compiled_graph:
             self.blame_calls()
             details.append("A compiled backward keeps its tensors where they cannot be moved.")
-            advice = "Later steps will use a smaller plan. To begin with one, set micro_batch."
+            fixes.append("Later steps will use a smaller plan. To begin with one, set micro_batch.")
         if self.graphs.no_room:
             details.append(f"Saved tensors could not be offloaded: {self.graphs.no_room}.")
-        for device in _device.in_use():
-            if holder := _device.neighbours(device):
-                details.append(
-                    f"On {device}, {holder} kept memory through a {self._waited:.0f} s wait."
-                )
-                advice = "Stop that process, choose another card, or raise wait=."
-        error = guard_error(failure, verdict, *details, self._state(), advice)
-        if not self.attempting:
-            self.report("failed", verdict, log=False, where=self.place)
-            self._in_optimizer = False
+        if self._waited:
+            details.append(f"Not enough came free in a wait of {self._waited:.0f} s.")
+        if failure is not None:
+            diagnosis = diagnose(failure.reading, self._facts())
+            details += [diagnosis.summary, *diagnosis.evidence]
+            fixes += diagnosis.fixes
+        error = guard_error(
+            failure, verdict, *details, self._state(), *(f"Try: {f}" for f in fixes)
+        )
+        self.report("failed", verdict, log=False, where=self.place)
+        self._in_optimizer = False
         return error
+
+    def _facts(self) -> Facts:
+        models = [model for ref in self._models.values() if (model := ref()) is not None]
+        growth = max((record.growth_per_step for record in self._models), default=0)
+        return gather(models, list(_optimizers), has_graph=self._has_graph, growth=growth)
 
     def _state(self) -> str:
         if self.place == "optimizer.step()":
@@ -201,8 +245,7 @@ class Step:
         return f"{weights}. Earlier gradients are intact."
 
     def warn_approximate(self, call: Call, running: str, reason: str) -> None:
-        # With no optimizer to end a step, as in validation, each call counts as one.
-        _events.totals.approximate_steps += not (self._approximate and call.has_graph)
+        _events.totals.approximate_steps += not self._approximate
         self._approximate = True
         if first_time(call.model, reason):
             message = f"oomguard: running {running} is approximate: {call.name} {reason}. {_FORBID}"
@@ -217,15 +260,18 @@ class Step:
     def report_plan(
         self, kind: str, message: str, plan: Plan, samples: int | None, **fields: Any
     ) -> None:
-        size = samples and -(-samples // plan.pieces)
-        fields |= {"plan": plan.name, "exact": plan.exact, "batch": samples, "micro_batch": size}
-        self.report(kind, message, **fields)
+        self.report(kind, message, **fields, **_fields(plan, samples))
 
     def report(self, kind: Any, message: str, *, log: bool = True, **fields: Any) -> None:
         event = _events.Event(kind, self.number, message, rank=_ranks.rank(), **fields)
         _events.record(event, log=log)
         if self.options.on_event is not None:
             self.options.on_event(event)
+
+
+def _fields(plan: Plan, samples: int | None) -> dict[str, Any]:
+    size = samples and -(-samples // plan.pieces)
+    return {"plan": plan.name, "exact": plan.exact, "batch": samples, "micro_batch": size}
 
 
 def describe(plan: Plan, samples: int | None) -> str:

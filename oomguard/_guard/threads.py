@@ -50,6 +50,8 @@ class Hold:
         elif _local.guard is guard:
             guard.switch_off()
             _local.guard = None
+        if not guard.holds:
+            self.step.end()
 
 
 @contextmanager
@@ -69,15 +71,17 @@ def suspended() -> Iterator[None]:
 @cache
 def _hook_into_torch() -> None:
     """Add the process-wide hooks, once. They do nothing on a thread that has no guard."""
-    register_optimizer_step_pre_hook(lambda *_: _note_optimizer(running=True))
-    register_optimizer_step_post_hook(lambda *_: _note_optimizer(running=False))
+    register_optimizer_step_pre_hook(lambda optimizer, *_: _note_optimizer(optimizer, running=True))
+    register_optimizer_step_post_hook(
+        lambda optimizer, *_: _note_optimizer(optimizer, running=False)
+    )
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_leave_child_unguarded)
 
 
-def _note_optimizer(*, running: bool) -> None:
+def _note_optimizer(optimizer: object, *, running: bool) -> None:
     if not torch.compiler.is_compiling() and _local.guard is not None:
-        _local.guard.step.note_optimizer(running=running)
+        _local.guard.step.note_optimizer(optimizer, running=running)
 
 
 def _leave_child_unguarded() -> None:

@@ -84,6 +84,7 @@ class Graphs:
         self._shelf: weakref.ref[Shelf] | None = None
         self._accelerated = False
         self.no_room: str | None = None  # why the last sweep stopped early
+        self.host_is_short = False  # whatever its free memory seems to be
         self.evictions = 0
         self.accumulating = False  # the running backward adds to every ``.grad`` that it reaches
         self.last_resorts: list[Callable[[], None]] = []  # ways to free more than eviction does
@@ -131,6 +132,8 @@ class Graphs:
                         continue
                     if storage.device.type != "cpu" or not self._accelerated:
                         try:
+                            if self.host_is_short and storage.device.type != "cpu":
+                                raise NoRoom("the host's memory is what ran out")
                             stash = Stash(storage, self._current_shelf())
                         except NoRoom as reason:
                             self.no_room = str(reason)

@@ -59,6 +59,7 @@ def retrying(
             raise context.give_up(
                 failure, f"{name} ran out of memory and {what}, so it was not repeated."
             )
+        context.graphs.host_is_short |= failure.cause == "host_memory"
         remedies = remedies or _Remedies(context, (args, kwargs))
         if not remedies.apply_next():
             raise context.give_up(failure, f"{name} does not fit, even with all else moved aside.")

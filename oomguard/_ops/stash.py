@@ -10,10 +10,9 @@ from typing import IO
 
 import torch
 
+from .. import _host
 from .. import _torch_private as private
 from .._sizes import format_size
-
-_SPARE = 256 * 2**20  # bytes that we leave to everybody else
 
 
 class NoRoom(Exception):
@@ -32,7 +31,7 @@ class Shelf:
         folder = tempfile.gettempdir()
         try:
             free = shutil.disk_usage(folder).free
-            if free < storage.nbytes() + _SPARE:
+            if free < storage.nbytes() + _host.SPARE:
                 raise NoRoom(f"the disk that holds {folder!a} has only {format_size(free)} free")
             with self._lock:
                 if self._file is None:
@@ -63,15 +62,6 @@ def _buffer(storage: torch.UntypedStorage) -> memoryview:
     return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
 
 
-def _host_room() -> int | None:
-    """Return Linux's available memory. It overcommits; other systems refuse or swap instead."""
-    with suppress(OSError), open("/proc/meminfo", encoding="ascii") as lines:
-        for line in lines:
-            if line.startswith("MemAvailable:"):
-                return int(line.split()[1]) * 1024
-    return None
-
-
 class Stash:
     """A copy of one storage."""
 
@@ -82,8 +72,8 @@ class Stash:
         if storage.device.type == "cpu":
             self._shelf, self._offset = shelf, shelf.write(storage)
             return
-        room = _host_room()
-        if room is not None and room < self._size + _SPARE:
+        room = _host.available()
+        if room < self._size + _host.SPARE:
             raise NoRoom(f"the host has only {format_size(room)} of memory free")
         with private.unobserved():
             try:

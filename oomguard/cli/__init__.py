@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from .. import __version__
-from . import demo, run
+from . import demo, doctor, explain, report, run
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -13,7 +13,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"oomguard {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, demo):
+    for command in (run, demo, explain, doctor, report):
         command.add_parser(commands)
     typed = sys.argv[1:] if argv is None else argv
     arguments = parser.parse_args(typed, argparse.Namespace(typed=typed))

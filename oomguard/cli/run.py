@@ -11,6 +11,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
+from .. import _journal
 from .._events import totals
 from .._imports import when_imported
 from .._options import checked
@@ -36,6 +37,7 @@ def add_parser(commands: Any) -> None:
     add("--batch-dim", type=int, metavar="D", help="the dimension that holds the samples")
     add("--wait", type=float, metavar="SECONDS", help="wait for another process's memory (60)")
     add("--memory-limit", metavar="SIZE", default=None, help="rehearse a small card, such as 2GiB")
+    add("--log", metavar="FILE", default=None, help="append events, for 'oomguard report'")
     add("-m", dest="module", action="store_true", default=False, help="run a module, as python -m")
     add("target", help="the script or the module")
     add("arguments", nargs=argparse.REMAINDER, default=[], help="passed on unchanged")
@@ -52,6 +54,12 @@ def execute(arguments: argparse.Namespace) -> int:
     target = arguments.target
     if not arguments.module and not os.path.exists(target):
         arguments.parser.error(f"there is no file {target!a}")
+    if arguments.log is not None:
+        try:
+            open(arguments.log, "ab").close()
+        except OSError as error:
+            arguments.parser.error(f"cannot write {arguments.log!a}: {error.strerror!a}")
+        os.environ[_journal.VARIABLE] = os.path.abspath(arguments.log)
     # argparse swallows a "--" that follows the script's name, so take the arguments as typed.
     typed, count = arguments.typed, len(arguments.arguments)
     count += typed[-count - 1] == "--"

@@ -87,7 +87,7 @@ def test_a_disk_that_fills_meanwhile_gives_a_clear_error(monkeypatch):
 
 
 def test_a_full_host_is_noticed_before_copying(monkeypatch):
-    monkeypatch.setattr(stash, "_host_room", lambda: 1000)
+    monkeypatch.setattr("oomguard._host.available", lambda: 1000)
     with pytest.raises(stash.NoRoom, match="only 1000 bytes of memory free"):
         stash.Stash(torch.empty(64, device="meta").untyped_storage(), stash.Shelf())
 

@@ -10,6 +10,7 @@ import torch
 from oomguard import OOMGuardError, _device, _nvml, events, oomguard
 from oomguard.testing import memory_limit
 
+import fake_nvml
 import smallcard
 from parts import assert_same, mlp
 
@@ -40,22 +41,14 @@ def cuda(monkeypatch):
     }.items():
         monkeypatch.setattr(torch.cuda, name, function, raising=False)
 
-    class NVMLError(Exception):
-        pass
+    def cards():
+        processes = None if state.pids is None else dict.fromkeys(state.pids)
+        return [
+            fake_nvml.card("GPU-other", 7 * GiB),
+            fake_nvml.card("GPU-abc", state.free, processes),
+        ]
 
-    def processes(handle):
-        if state.pids is None:
-            raise NVMLError
-        return [SimpleNamespace(pid=pid, usedGpuMemory=None) for pid in state.pids]
-
-    pynvml = SimpleNamespace(
-        NVMLError=NVMLError,
-        nvmlInit=lambda: None,
-        nvmlShutdown=lambda: None,
-        nvmlDeviceGetHandleByUUID={"GPU-abc": 0}.__getitem__,
-        nvmlDeviceGetComputeRunningProcesses=processes,
-    )
-    monkeypatch.setitem(sys.modules, "pynvml", pynvml)
+    monkeypatch.setitem(sys.modules, "pynvml", fake_nvml.library(cards))
     state.pids = [os.getpid()]
     return state
 
@@ -95,7 +88,8 @@ def test_neighbours_are_not_blamed_when_our_own_limit_binds(cuda):
 
 
 def test_the_real_nvml_without_a_driver_is_unknown_not_an_error():
-    assert _nvml.other_processes("no-such-card") is None
+    survey = _nvml.survey()
+    assert survey.cards or survey.problem
 
 
 def test_the_cache_is_left_alone_when_nothing_fails(cuda):
@@ -135,3 +129,25 @@ def test_the_wait_ends(cuda, wait):
     with pytest.raises(OOMGuardError, match="pid 7"), oomguard(wait=wait), smallcard.fail_always(0):
         model(x)
     assert [event.kind for event in events()] == ["waiting"] * bool(wait) + ["failed"]
+
+
+def _final_error(model, x):
+    with pytest.raises(OOMGuardError) as caught, oomguard(wait=0), smallcard.fail_always(0):
+        model(x)
+    return str(caught.value)
+
+
+def test_the_error_points_to_a_freer_card(cuda, monkeypatch):
+    cuda.pids.append(7)
+    assert "Try: Use card 0, which has 7.00 GiB free" in _final_error(mlp(), torch.randn(8, 8))
+
+
+@pytest.mark.parametrize(
+    ("local_rank", "others", "said"), [(1, [], True), (0, [7], True), (0, [], False)]
+)
+def test_the_error_says_when_ranks_share_card_0(cuda, monkeypatch, local_rank, others, said):
+    cuda.pids += others
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_RANK", str(local_rank))
+    assert ("set_device(local_rank)" in _final_error(mlp(), torch.randn(8, 8))) == said

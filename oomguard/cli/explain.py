@@ -1,0 +1,41 @@
+"""``oomguard explain``: why a pasted error or a saved log ran out of memory."""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from .._diagnosis import diagnose
+from .._reading import read
+from ._output import plain, read_text
+
+_SIZES = ("requested", "total", "free", "allocated", "reserved", "allowed")
+
+
+def add_parser(commands: Any) -> None:
+    summary = "say why an error or a log ran out of memory, and what to do"
+    parser = commands.add_parser("explain", help=summary, description=summary)
+    parser.add_argument("file", nargs="?", default="-", help="a log, or - for standard input")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(execute=execute, parser=parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if arguments.file == "-" and sys.stdin.isatty():
+        print("Paste the error, then press Ctrl-D (Windows: Ctrl-Z and Enter).", file=sys.stderr)
+    reading = read(read_text(arguments.file, arguments.parser))
+    diagnosis = diagnose(reading)
+    if arguments.json:
+        sizes = {f"{name}_bytes": getattr(reading, name) for name in _SIZES}
+        found = {"kind": reading.kind.value, "message": reading.message}
+        print(json.dumps(found | vars(diagnosis) | sizes))
+        return 0
+    print(f"{diagnosis.summary} [{': '.join(filter(None, (reading.kind.value, diagnosis.cause)))}]")
+    quoted = [f"The log says: {reading.message[:100]}"] if reading.message else []
+    for line in (*quoted, *diagnosis.evidence):
+        print(f"  {plain(line)}")
+    if diagnosis.fixes:
+        print("What to do, likeliest first:")
+    for number, fix in enumerate(diagnosis.fixes, start=1):
+        print(f"  {number}. {fix}")
+    return 0
