@@ -127,9 +127,11 @@ class Recovery:
             return size * call.load // load
         if plan == WHOLE:
             record.shortfall = footprint.least_shortfall(), call.load
-        finer = any(other.pieces > plan.pieces > 1 and other.exact for other in self._plans)
+        # Only smaller pieces shrink a single operation. The whole batch is judged leniently.
+        finer = [other for other in self._plans if other.pieces > plan.pieces and plan != WHOLE]
         if finer or self._history.is_trying:
-            return footprint.likely_shortfall(call.weights.trainable)
+            generous = self._history.is_trying or finer[0].exact
+            return footprint.likely_shortfall(call.weights.trainable, generous=generous)
         return footprint.least_shortfall()
 
     def _is_untested(self, plan: Plan) -> bool:

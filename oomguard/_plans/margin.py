@@ -52,12 +52,13 @@ class Footprint(private.DispatchMode):
         """Return the bytes that backward is sure to need beyond all that it can evict."""
         return 3 * self._largest_nonlinear - self._held()
 
-    def likely_shortfall(self, weights: list[Tensor]) -> int:
-        """Return a generous figure instead, for a plan that we are free not to use."""
-        gradients = sum(
-            weight.nbytes for weight in weights if weight.is_leaf and weight.grad is None
-        )
-        return gradients + 4 * self._largest - self._held()
+    def likely_shortfall(self, weights: list[Tensor], *, generous: bool) -> int:
+        """Add the gradients and some scratch space. Be ``generous`` if giving way costs nothing."""
+        gradients = sum(w.nbytes for w in weights if w.is_leaf and w.grad is None)
+        if generous:
+            return gradients + 4 * self._largest - self._held()
+        # The first layers have the largest activations, and their own gradients come after.
+        return int(0.9 * gradients) + 4 * self._largest_nonlinear - self._held()
 
     def _held(self) -> int:
         return sum(storage.nbytes() for ref in self._made.values() if (storage := ref()))

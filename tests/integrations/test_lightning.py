@@ -241,6 +241,7 @@ def test_batch_size_finder_meets_its_own_errors(tmp_path):
         model.val_dataloader = model.train_dataloader
         finder = L.callbacks.BatchSizeFinder(steps_per_trial=1, init_val=64)
         options = {"default_root_dir": tmp_path, "logger": False, "limit_val_batches": 0}
+        settle()
         with room(2_500_000):
             L.Trainer(callbacks=[finder, *callbacks], max_steps=1, **options, **QUIET).fit(model)
         return model.batch_size

@@ -56,6 +56,10 @@ def shim_old_releases():
         DistributionNotFound=LookupError,
     )
     module("huggingface_hub.utils._errors", RepositoryNotFoundError=LookupError)
+    # PyPI's yolov5 first takes every model's name for a repository on the hub.
+    importlib.import_module("huggingface_hub").list_repo_files = lambda **_: {}[
+        "no such repository"
+    ]
     module("roboflow", Roboflow=None)
     for name in ("roboflow.core", "roboflow.core.version"):
         module(name, Version=None)
