@@ -2,13 +2,15 @@
 
 import os
 
-import psutil
-
 SPARE = 256 * 2**20  # bytes that we leave to everybody else
 
 
-def available() -> int:
+def available() -> int | None:
     """Return the bytes that can be allocated without swapping, or on Windows without failing."""
+    try:
+        import psutil
+    except ImportError:  # run from a bare checkout, as the GPU tests may be
+        return None
     ram = int(psutil.virtual_memory().available)
     return min(ram, _commit_left()) if os.name == "nt" else ram
 

@@ -18,7 +18,7 @@ from .._tree import tensors_in
 def gather(
     models: list[nn.Module], optimizers: list[Any], *, has_graph: bool, growth: int
 ) -> Facts:
-    devices = _device.in_use()
+    devices, host = _device.in_use(), _host.available()
     weights = {id(weight): weight for model in models for weight in model.parameters()}
     trainable = [weight for weight in weights.values() if weight.requires_grad] if has_graph else []
     crowded = next(((d, who) for d in devices if (who := _device.neighbours(d))), None)
@@ -28,8 +28,8 @@ def gather(
         torch_version=tuple(map(int, torch.__version__.split(".")[:2])),
         holders=crowded and crowded[1],
         freer_card=crowded and _device.freer_card(crowded[0]),
-        host_available=_host.available(),
-        host_is_short=_host.available() < 2 * _host.SPARE,
+        host_available=host,
+        host_is_short=host is not None and host < 2 * _host.SPARE,
         room=_device.room(devices),
         weights=_size(weights.values()),
         gradients=_size(trainable),

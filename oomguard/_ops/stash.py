@@ -73,7 +73,7 @@ class Stash:
             self._shelf, self._offset = shelf, shelf.write(storage)
             return
         room = _host.available()
-        if room < self._size + _host.SPARE:
+        if room is not None and room < self._size + _host.SPARE:
             raise NoRoom(f"the host has only {format_size(room)} of memory free")
         with private.unobserved():
             try:
