@@ -23,6 +23,7 @@ _NONLINEAR |= {
     "native_group_norm",
 }
 _NONLINEAR |= {"native_batch_norm", "cudnn_batch_norm"}
+_PRODUCTS = {"mm", "addmm", "bmm", "convolution"}  # need their input and its gradient
 
 
 class Footprint(private.DispatchMode):
@@ -31,17 +32,21 @@ class Footprint(private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._made: dict[int | None, weakref.ref[torch.UntypedStorage]] = {}
-        self._largest = self._largest_nonlinear = 0
+        self._largest = self._largest_nonlinear = self._largest_factor = 0
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         read = {private.storage_id(tensor): tensor for tensor in tensors_in((args, kwargs))}
-        nonlinear = func.overloadpacket.__name__.rstrip("_") in _NONLINEAR
+        name = func.overloadpacket.__name__.rstrip("_")
+        nonlinear = name in _NONLINEAR
+        # With frozen weights a product saves nothing of its input.
+        saves = name in _PRODUCTS and sum(tensor.requires_grad for tensor in read.values()) > 1
         for key, tensor in read.items():
             if tensor.requires_grad and key in self._made and torch.is_grad_enabled():
                 size = min(tensor.numel() * tensor.itemsize, tensor.untyped_storage().nbytes())
                 self._largest = max(self._largest, size)
                 self._largest_nonlinear = max(self._largest_nonlinear, size * nonlinear)
+                self._largest_factor = max(self._largest_factor, size * saves)
         for tensor in tensors_in(result):
             key = private.storage_id(tensor)
             if key is not None and key not in read:
@@ -50,13 +55,15 @@ class Footprint(private.DispatchMode):
 
     def least_shortfall(self) -> int:
         """Return the bytes that backward is sure to need beyond all that it can evict."""
-        return 3 * self._largest_nonlinear - self._held()
+        return max(3 * self._largest_nonlinear, 2 * self._largest_factor) - self._held()
 
     def likely_shortfall(self, weights: list[Tensor], *, generous: bool) -> int:
         """Add the gradients and some scratch space. Be ``generous`` if giving way costs nothing."""
         gradients = sum(w.nbytes for w in weights if w.is_leaf and w.grad is None)
         if generous:
-            return gradients + 4 * self._largest - self._held()
+            # Each piece makes a weight's gradient anew before adding it to the sum.
+            newest = max((weight.nbytes for weight in weights), default=0)
+            return gradients + newest + 4 * self._largest - self._held()
         # The first layers have the largest activations, and their own gradients come after.
         return int(0.9 * gradients) + 4 * self._largest_nonlinear - self._held()
 

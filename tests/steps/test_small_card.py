@@ -1,11 +1,12 @@
 """Every step of the zoo, on a card where it dies unguarded."""
 
 import pytest
+import torch
 
 from oomguard import events
 
 from harness import squeezed
-from parts import assert_same
+from parts import Step, assert_same, mlp
 from zoo import ZOO, batches, exact_or_refused
 
 
@@ -38,4 +39,13 @@ def test_every_form_of_batch_is_split(name):
 
 def test_one_long_sample_is_exact_in_30_percent():
     found, expected = squeezed(ZOO["one_long_sample"], 0.3)
+    assert_same(found.outcome, expected.outcome)
+
+
+def test_pieces_leave_room_for_a_wide_weights_gradient():
+    def make():
+        model, x = mlp(width=128, depth=3), torch.randn(256, 8)
+        return Step([model], lambda: model(x).square().mean().backward())
+
+    found, expected = squeezed(make, 0.15)
     assert_same(found.outcome, expected.outcome)

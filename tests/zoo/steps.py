@@ -33,6 +33,10 @@ def one_wide_layer():
     return _classify(nn.Sequential(nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 4)))
 
 
+def one_wide_linear_layer():
+    return _classify(nn.Sequential(nn.Linear(8, 256), nn.Linear(256, 4)))
+
+
 def batch_norm():
     return _classify(mlp(depth=12, extra=nn.BatchNorm1d))
 
