@@ -14,6 +14,7 @@ from ._reading import Reading, read
 
 _SCRIPT = "The following operation failed in the TorchScript interpreter"
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+_COMMANDS = os.path.join(_LIBRARIES[0], "cli", "")  # they use the guard as any program would
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,8 @@ def user_frame() -> tuple[int, str]:
     level = 1
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(_LIBRARIES) and os.path.basename(file) != "contextlib.py":
+        is_library = file.startswith(_LIBRARIES) and not file.startswith(_COMMANDS)
+        if not is_library and os.path.basename(file) != "contextlib.py":
             return level, f"{os.path.basename(file)}:{frame.f_lineno}"
         frame, level = frame.f_back, level + 1
     return 1, ""

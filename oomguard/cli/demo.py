@@ -3,6 +3,7 @@
 import argparse
 import logging
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -19,12 +20,14 @@ def add_parser(commands: Any) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # which the demo does not use
     import torch
 
     from .. import _device, oomguard
     from ..testing import memory_limit
     from ._demo_training import Training
 
+    torch.set_num_threads(1)  # a model this small gains nothing from more, and a busy machine loses
     device = _device.best()
     print(f"Training a small language model on Python's own documentation, on {device}.")
 
