@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _rehearsal
 from .. import _torch_private as private
 from .._tree import tensors_in
 
@@ -65,7 +66,8 @@ class Footprint(private.DispatchMode):
             newest = max((weight.nbytes for weight in weights), default=0)
             return gradients + newest + 4 * self._largest - self._held()
         # The first layers have the largest activations, and their own gradients come after.
-        return int(0.9 * gradients) + 4 * self._largest_nonlinear - self._held()
+        tensors = 3 if _rehearsal.active else 4  # a rehearsal does not count scratch space
+        return int(0.9 * gradients) + tensors * self._largest_nonlinear - self._held()
 
     def _held(self) -> int:
         return sum(storage.nbytes() for ref in self._made.values() if (storage := ref()))

@@ -504,7 +504,7 @@ def functional_call():
 
 def transform_inside_the_forward():
     def middle(model, hidden):
-        slope = torch.func.vmap(torch.func.grad(lambda row: row.sin().prod()))(hidden)
+        slope = torch.func.vmap(torch.func.grad(lambda row: row.sin().sum().square()))(hidden)
         return hidden + slope - hidden.mean(0)
 
     return _between(middle)
