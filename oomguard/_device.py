@@ -50,9 +50,9 @@ def in_use() -> list[torch.device]:
     found = []
     for name in ("cuda", "xpu"):
         backend = getattr(torch, name)
-        if backend.is_initialized() and hasattr(backend, "memory_reserved"):
-            indices = range(backend.device_count())
-            found += [torch.device(name, i) for i in indices if backend.memory_reserved(i)]
+        if backend.is_initialized():
+            devices = (torch.device(name, index) for index in range(backend.device_count()))
+            found += [device for device in devices if _counted(device, "reserved")]
     if _is_available("mps") and torch.mps.current_allocated_memory():
         found.append(torch.device("mps", 0))
     return found
@@ -73,11 +73,10 @@ def memory(device: torch.device) -> Memory | None:
         free, total = backend.mem_get_info(device.index)
     except (AttributeError, RuntimeError):  # not every XPU can tell, nor a card with no context
         return None
-    stats = backend.memory_stats_as_nested_dict(device.index)
-    allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]["current"]
+    allocated, reserved = _counted(device, "allocated"), _counted(device, "reserved")
     room = min(free + reserved, int(total * _fraction(backend, device.index)))
     outside = total - free - reserved
-    return Memory(total, room, allocated["current"], reserved, allocated["peak"], outside)
+    return Memory(total, room, allocated, reserved, _counted(device, "allocated", "peak"), outside)
 
 
 def allocated(devices: Iterable[torch.device]) -> int | None:
@@ -90,8 +89,16 @@ def allocated(devices: Iterable[torch.device]) -> int | None:
 def _allocated(device: torch.device) -> int:
     if device.type == "mps":
         return int(torch.mps.current_allocated_memory())
-    read = getattr(getattr(torch, device.type), "memory_stats_as_nested_dict", None)
-    return int(read(device.index)["allocated_bytes"]["all"]["current"]) if read else 0
+    return _counted(device, "allocated")
+
+
+def _counted(device: torch.device, what: str, when: str = "current") -> int:
+    """Read one of the allocator's counters. A plugged-in allocator, and an older XPU, keep none."""
+    try:
+        stats = getattr(torch, device.type).memory_stats_as_nested_dict(device.index)
+        return int(stats[f"{what}_bytes"]["all"][when])
+    except (AttributeError, KeyError, RuntimeError):
+        return 0
 
 
 def room(devices: Iterable[torch.device]) -> int | None:
@@ -105,7 +112,7 @@ def _memories(devices: Iterable[torch.device]) -> list[Memory | None]:
 
 def is_tight(devices: Iterable[torch.device]) -> bool:
     """Say whether a step that has fitted so far could plausibly stop fitting. Unknown means yes."""
-    return any(each is None or each.room < 1.5 * each.peak for each in _memories(devices))
+    return any(not each or not 0 < 1.5 * each.peak <= each.room for each in _memories(devices))
 
 
 def is_fragmented() -> bool:

@@ -31,7 +31,6 @@ def cuda(monkeypatch):
         "is_initialized": lambda: True,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
-        "memory_reserved": lambda index: state.reserved,
         "mem_get_info": lambda index: (state.free, 8 * GiB),
         "memory_stats_as_nested_dict": stats,
         "get_per_process_memory_fraction": lambda index: state.fraction,
@@ -58,6 +57,14 @@ def test_headroom_counts_our_cache_and_our_cap(cuda):
     assert not _device.is_tight([CARD])
     cuda.fraction = 1 / 8
     assert _device.memory(CARD).room == GiB and _device.is_tight([CARD])
+
+
+def test_an_allocator_without_counters_is_unknown_not_an_error(cuda, monkeypatch):
+    def unsupported(index):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
+
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", unsupported)
+    assert _device.allocated([CARD]) == 0 and _device.in_use() == [] and _device.is_tight([CARD])
 
 
 def test_memory_limit_sets_the_real_limit_and_puts_it_back(cuda, monkeypatch):
