@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from . import _nvml, _rehearsal
+from ._diagnosis import OWN_OVERHEAD
 from ._sizes import format_size
 
 _ACCELERATORS = ("cuda", "xpu", "mps")
-# The range of what our own context and its libraries take outside PyTorch's allocator.
-_LEAST_OVERHEAD, _MOST_OVERHEAD = 2**29, 3 * 2**29
+_LEAST_OVERHEAD = 2**29  # held outside PyTorch's allocator: less is put down to our own context
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def neighbours(device: torch.device) -> str | None:
         sizes = (f", {format_size(p.used_bytes)}" if p.used_bytes else "" for p in others)
         named = (f"pid {p.pid}{size}" for p, size in zip(others, sizes, strict=True))
         return f"another process ({'; '.join(named)})"
-    return "another process" if others is None and found.outside > _MOST_OVERHEAD else None
+    return "another process" if others is None and found.outside > OWN_OVERHEAD else None
 
 
 def other_processes(device: torch.device) -> list[_nvml.Process] | None:

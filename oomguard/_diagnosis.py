@@ -11,7 +11,7 @@ from ._sizes import format_size as size
 
 _GIB = 2**30
 _LARGE_BLOCK = 20 * 2**20  # what the allocator may round a request up to
-_OWN_OVERHEAD = 3 * 2**29  # more than a context and its libraries take outside the allocator
+OWN_OVERHEAD = 3 * 2**29  # more than a context and its libraries take outside the allocator
 _SMALLER = "Use smaller samples or a smaller model, mixed precision, or a card with more memory."
 STORED_TENSORS = "Store loss.item() and output.detach().cpu(), not tensors, and reset metrics."
 _ADD_THE_GUARD = {
@@ -83,7 +83,7 @@ def _cause(reading: Reading, facts: Facts) -> str | None:
         return None
     if free > 2 * requested + _GIB:
         return "host_memory"
-    if total - free - reserved > max(_OWN_OVERHEAD, total / 5):
+    if total - free - reserved > max(OWN_OVERHEAD, total / 5):
         return "other_process"
     if reserved - allocated > requested:
         return "fragmentation" if reserved - allocated > total / 10 else None

@@ -15,15 +15,11 @@ from .. import _rehearsal
 from .. import _torch_private as private
 from .._tree import tensors_in
 
-_NONLINEAR = {"relu", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish", "tanh", "sigmoid"}
-_NONLINEAR |= {
-    "_softmax",
-    "_safe_softmax",
-    "_log_softmax",
-    "native_layer_norm",
-    "native_group_norm",
+_NONLINEAR = {
+    *("relu", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish", "tanh", "sigmoid"),
+    *("_softmax", "_safe_softmax", "_log_softmax"),
+    *("native_layer_norm", "native_group_norm", "native_batch_norm", "cudnn_batch_norm"),
 }
-_NONLINEAR |= {"native_batch_norm", "cudnn_batch_norm"}
 _PRODUCTS = {"mm", "addmm", "bmm", "convolution"}  # need their input and its gradient
 
 
