@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from . import _device
 from ._ambient import Random
 from ._batches import obvious_layout, partition
+from ._contents import Edits
 from ._errors import Failure, failure_of
 from ._guard.block import oomguard
 from ._guard.records import kind_of, remember
@@ -25,7 +26,6 @@ from ._planner import WHOLE, History, Plan, piece_counts
 from ._plans.call import Start
 from ._plans.probe import BATCH_NORM
 from ._plans.split import with_new_leaves
-from ._snapshot import Edits
 from ._tree import Path, Tree, flatten
 
 _MOST_FUNCTIONS = 64

@@ -110,6 +110,11 @@ def _memories(devices: Iterable[torch.device]) -> list[Memory | None]:
     return [memory(device) for device in accelerators(devices) or [torch.device("cpu")]]
 
 
+def is_measured(devices: Iterable[torch.device]) -> bool:
+    """Say whether there is anything to ask about the memory of ``devices``: a CPU has nothing."""
+    return bool(_rehearsal.active or accelerators(devices))
+
+
 def is_tight(devices: Iterable[torch.device]) -> bool:
     """Say whether a step that has fitted so far could plausibly stop fitting. Unknown means yes."""
     return any(not each or not 0 < 1.5 * each.peak <= each.room for each in _memories(devices))

@@ -1,4 +1,4 @@
-"""Route module calls to a handler, per thread.
+"""Route module calls to a handler, per thread, and ``Tensor.backward`` to another.
 
 ``nn.Module.__call__`` is replaced once and stays replaced: swapping it for each block would slow
 small steps. With no handler it only passes the call on.
@@ -6,11 +6,12 @@ small steps. With no handler it only passes the call on.
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import wraps
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 Handler = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -56,3 +57,26 @@ def handling(handler: Handler | None) -> Iterator[None]:
         yield
     finally:
         swap(before)
+
+
+_original_backward = Tensor.backward
+_around_backward: Callable[[], AbstractContextManager[None]] = nullcontext
+
+
+@wraps(Tensor.backward)
+def tensor_backward(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or _local.handler is None:
+        return _original_backward(tensor, *args, **kwargs)
+    with _around_backward():
+        return _original_backward(tensor, *args, **kwargs)
+
+
+def surround_backward(context: Callable[[], AbstractContextManager[None]]) -> None:
+    """From now on, run ``Tensor.backward`` inside ``context`` on threads that have a handler.
+
+    A function mode sees backward too, but it cannot take itself off from in there.
+    """
+    global _original_backward, _around_backward
+    if _around_backward is nullcontext:
+        _original_backward, Tensor.backward = Tensor.backward, tensor_backward  # type: ignore[method-assign,assignment]
+    _around_backward = context

@@ -4,11 +4,11 @@ That state is each module's attributes and buffers, and whatever its hooks and i
 can reach by name: the list that a hook appends features to, say.
 """
 
-import ctypes
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
+from operator import is_
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -17,54 +17,13 @@ from torch import Tensor, nn
 
 from . import _torch_private as private
 from ._ambient import generator_saver
+from ._contents import copy_all
 from ._tree import tensors_in
 
 _LARGEST_COPY = 64 * 1024  # bytes. Larger tensors are only checked for edits.
 _LONGEST_COPY = 1024  # items. Longer lists are only cut back, and larger dicts are left alone.
 _PLAIN = frozenset({int, float, bool, str, type(None), type, ModuleType, torch.dtype, torch.device})
 _MISSING: Any = object()
-
-
-class Contents:
-    """The values of one small tensor."""
-
-    __slots__ = ("_alias", "_copy", "tensor")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        self._alias = private.alias(tensor)
-        storage = tensor.untyped_storage()
-        self._copy: bytes | Tensor
-        if tensor.is_cpu:
-            self._copy = _bytes_of(storage)
-        else:  # allocated in the open, where a failure can be retried
-            self._copy = torch.empty(storage.nbytes(), dtype=torch.uint8, device=tensor.device)
-            with private.unobserved():
-                self._copy.untyped_storage().copy_(storage)
-
-    def changed(self) -> bool:
-        storage = self.tensor.untyped_storage()
-        if storage is not self._alias.untyped_storage() or self.tensor.requires_grad:
-            return True
-        if isinstance(self._copy, bytes):
-            return _bytes_of(storage) != self._copy
-        return not torch.equal(self._copy.new_empty(0).set_(storage), self._copy)
-
-    def restore(self) -> None:
-        """Write the values back, underneath autograd's count of edits."""
-        storage = self._alias.untyped_storage()
-        if self.tensor.grad_fn is not None:
-            self.tensor.detach_()
-        if self.tensor.untyped_storage() is not storage:
-            self.tensor.data = self._alias
-        if not isinstance(self._copy, bytes):
-            storage.copy_(self._copy.untyped_storage())
-        elif storage.nbytes() >= len(self._copy) and _bytes_of(storage) != self._copy:
-            ctypes.memmove(storage.data_ptr(), self._copy, len(self._copy))
-
-
-def _bytes_of(storage: torch.UntypedStorage) -> bytes:
-    return ctypes.string_at(storage.data_ptr(), storage.nbytes())
 
 
 class _Table:
@@ -76,9 +35,15 @@ class _Table:
 
     __slots__ = ("_names", "_own", "before", "table")
 
-    def __init__(self, table: Any, own: bool, names: list[str] | None = None) -> None:
+    def __init__(
+        self,
+        table: Any,
+        own: bool,
+        names: list[str] | None = None,
+        before: dict[Any, Any] | None = None,
+    ) -> None:
         self.table, self._own, self._names = table, own, names
-        self.before = self._entries()
+        self.before = self._entries() if before is None else before
 
     def _entries(self) -> dict[Any, Any]:
         if isinstance(self.table, _Cell):
@@ -93,6 +58,8 @@ class _Table:
 
     def changes(self, everything: bool = False) -> Iterator[tuple[Any, Any, Any]]:
         now = self._entries()
+        if [*now] == [*self.before] and all(map(is_, now.values(), self.before.values())):
+            return
         for key in self.before | now:
             old, new = self.before.get(key, _MISSING), now.get(key, _MISSING)
             if new is not old and (everything or self._own or _holds_tensor((old, new))):
@@ -157,19 +124,26 @@ class Snapshot:
         self, modules: Iterable[nn.Module], others: Iterable[Any] = (), *, copy_tensors: bool = True
     ) -> None:
         modules = list(modules)
-        self._tables: list[_Table] = []
+        self._others: list[_Table] = []
         self._lists: list[_Items] = []
-        self._contents: list[Contents] = []
+        self._small: list[Tensor] = []
         self._generators: list[tuple[Any, Callable[[], object]]] = []
         self.uncopied: list[Tensor] = []
-        self._seen = {id(module) for module in modules}
+        self._seen = set(map(id, modules))
         self._copying = copy_tensors
-        for module in modules:
-            self._add_module(module)
-        for hooks in private.global_forward_hooks() if modules else ():
-            self._add_all(hooks.values(), 4, False)
+        self._own: list[dict[Any, Any]] = []
+        if modules:
+            self._add_modules(modules)
+        self._own_before = [table.copy() for table in self._own]
         self._add_all(others, 4, True)
         self._seen.clear()
+        self._contents = copy_all(self._small)
+
+    @cached_property
+    def _tables(self) -> list[_Table]:
+        """Put together on first use: most snapshots are never gone back to."""
+        own = zip(self._own, self._own_before, strict=True)
+        return [*(_Table(table, True, before=before) for table, before in own), *self._others]
 
     def restore(self, *, everything: bool = False) -> None:
         """Go back to this moment. ``everything`` rewinds the user's counters and logs as well."""
@@ -185,11 +159,9 @@ class Snapshot:
     def again(self) -> Iterator[None]:
         """Go back to this moment for a while, and then return to the present."""
         present = Snapshot(())
-        present._tables = [table.retaken() for table in self._tables]
+        present._others = [table.retaken() for table in self._tables]
         present._lists = [_Items(each.items) for each in self._lists]
-        present._contents = [
-            Contents(each.tensor) for each in self._contents if not each.tensor.requires_grad
-        ]
+        present._contents = copy_all([t for t in self._small if not t.requires_grad])
         present._add_all((source for source, _ in self._generators), 1, False)
         try:
             self.restore()
@@ -221,26 +193,31 @@ class Snapshot:
         tables = (each.table for each in self._tables if isinstance(each.table, dict))
         return next((table for table in tables if id(table) == owner), None)
 
-    def _add_module(self, module: nn.Module) -> None:
-        attributes = vars(module)
-        self._tables.append(_Table(attributes, True))
-        if isinstance(module, torch.jit.ScriptModule):
-            self._add_all(module.buffers(recurse=False), 0, True)
-            return
-        self._add(private.buffers(module), 1, True)
-        for hooks in private.forward_hooks(module):
-            if hooks:
-                self._tables.append(_Table(hooks, True))
-                self._add_all(hooks.values(), 4, False)
-        for name in attributes.keys() - private.MODULE_INTERNALS:
-            if type(attributes[name]) not in _PLAIN:
-                self._add(attributes[name], 2, True)
-        if not type(module).__module__.startswith("torch."):
-            self._add(type(module).forward, 3, False)
+    def _add_modules(self, modules: list[nn.Module]) -> None:
+        self._own += map(vars, modules)
+        kinds: set[Any] = set(map(type, modules))
+        if any(issubclass(kind, torch.jit.ScriptModule) for kind in kinds):
+            scripted = [each for each in modules if isinstance(each, torch.jit.ScriptModule)]
+            self._add_all((b for each in scripted for b in each.buffers(recurse=False)), 0, True)
+            modules = [each for each in modules if not isinstance(each, torch.jit.ScriptModule)]
+            kinds = set(map(type, modules))
+        buffers = list(map(private.buffers, modules))
+        hooks = [
+            table for tables in map(private.forward_hooks, modules) for table in tables if table
+        ]
+        self._own += [*buffers, *hooks]
+        self._add_all((tensor for table in buffers if table for tensor in table.values()), 0, True)
+        internals = private.MODULE_INTERNALS
+        held = [v for table in map(vars, modules) for k, v in table.items() if k not in internals]
+        self._add_all(held, 2, True)
+        for table in (*hooks, *private.global_forward_hooks()):
+            self._add_all(table.values(), 4, False)
+        self._add_all((k.forward for k in kinds if not k.__module__.startswith("torch.")), 3, False)
 
     def _add_all(self, values: Iterable[Any], depth: int, own: bool) -> None:
         for value in values:
-            if type(value) not in _PLAIN:
+            kind = type(value)
+            if kind not in _PLAIN and not (kind is tuple and _PLAIN.issuperset(map(type, value))):
                 self._add(value, depth, own)
 
     def _add(self, value: Any, depth: int, own: bool) -> None:
@@ -262,15 +239,15 @@ class Snapshot:
             and not tensor.requires_grad
             and tensor.untyped_storage().nbytes() <= _LARGEST_COPY
         ):
-            self._contents.append(Contents(tensor))
+            self._small.append(tensor)
         else:
             self.uncopied.append(tensor)
 
     def _add_holder(self, value: Any, depth: int, own: bool) -> None:
         if isinstance(value, dict):
             if dict.__len__(value) <= _LONGEST_COPY:
-                self._tables.append(_Table(value, own))
-                self._add_all(self._tables[-1].before.values(), depth, own)
+                self._others.append(_Table(value, own))
+                self._add_all(self._others[-1].before.values(), depth, own)
         elif isinstance(value, list | deque | tuple):
             if not isinstance(value, tuple):
                 self._lists.append(_Items(value))
@@ -292,24 +269,10 @@ class Snapshot:
         names = [name for name in function.__code__.co_names if name in function.__globals__]
         values = [function.__globals__[name] for name in names]
         if names:
-            self._tables.append(_Table(function.__globals__, False, names))
+            self._others.append(_Table(function.__globals__, False, names))
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
-            self._tables.append(_Table(_Cell(cell, name), False))
-            values += self._tables[-1].before.values()
+            self._others.append(_Table(_Cell(cell, name), False))
+            values += self._others[-1].before.values()
         self._add_all((*values, *(function.__defaults__ or ())), depth, False)
-
-
-class Edits:
-    """Notices in-place edits of tensors, and swaps of their data. It cannot undo them."""
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
-        self._before = self._marks()
-
-    def _marks(self) -> list[tuple[int, int | None]]:
-        return [(private.version(each), private.storage_id(each)) for each in self._tensors]
-
-    def seen(self) -> bool:
-        return self._marks() != self._before

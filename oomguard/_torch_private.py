@@ -1,9 +1,10 @@
 """Every private PyTorch name that we rely on. ``tests/unit/test_torch_private.py`` covers each."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,6 +22,16 @@ BatchNorm = _BatchNorm
 RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 # Attributes that every module has.
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_VIEWS = torch._C.DispatchKey.ADInplaceOrView
+_version_of = attrgetter("_version")
+
+# A module's own tables. Writing to that of the parameters swaps them.
+children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+forward_hooks: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter(
+    "_forward_pre_hooks", "_forward_hooks"
+)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -35,7 +46,7 @@ class DispatchMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(func, torch._ops.OpOverload):
             return func(*args, **(kwargs or {}))
-        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+        if types and any(k.__torch_dispatch__ is not Tensor.__torch_dispatch__ for k in types):
             return NotImplemented  # the subclass goes first, and we see the operations it runs
         try:
             return self.run(func, args, kwargs or {})
@@ -74,11 +85,20 @@ def arguments_of(func: Any) -> tuple[tuple[str, bool], ...]:
     )
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
+class unobserved:
     """Hide our own bookkeeping from every mode, a rehearsed memory limit included."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
+
+    __slots__ = ("_dispatch", "_functions")
+
+    def __enter__(self) -> None:
+        self._functions = torch._C.DisableTorchFunction()
+        self._dispatch = torch._C._DisableTorchDispatch()
+        self._functions.__enter__()
+        self._dispatch.__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        self._dispatch.__exit__(*details)
+        self._functions.__exit__(*details)
 
 
 @contextmanager
@@ -134,11 +154,22 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def edit_marks(tensors: list[Tensor]) -> list[int | None]:
+    """Return numbers that change when a tensor is edited in place or given other data."""
+    try:
+        return [*map(_version_of, tensors), *map(Tensor.data_ptr, tensors)]
+    except RuntimeError:  # some tensor has no count of edits, or no data of its own
+        return [*map(version, tensors), *map(storage_id, tensors)]
+
+
 def alias(tensor: Tensor) -> Tensor:
     """Detach ``tensor`` and keep sharing its version counter, even from inside a dispatch mode."""
-    views = torch._C.DispatchKey.ADInplaceOrView
-    with unobserved(), torch._C._SetExcludeDispatchKeyGuard(views, False):
-        return tensor.detach()
+    return aliases([tensor])[0]
+
+
+def aliases(tensors: list[Tensor]) -> list[Tensor]:
+    with unobserved(), torch._C._SetExcludeDispatchKeyGuard(_VIEWS, False):
+        return [tensor.detach() for tensor in tensors]
 
 
 def storage_id(tensor: Tensor) -> int | None:
@@ -210,23 +241,6 @@ def is_transforming() -> bool:
 
 def is_compiled(module: nn.Module) -> bool:
     return "_compiled_call_impl" in vars(module) or "_orig_mod" in children(module)
-
-
-def children(module: nn.Module) -> dict[str, Any]:
-    return module._modules
-
-
-def parameters(module: nn.Module) -> dict[str, Any]:
-    """Return the module's own table of parameters. Writing to it swaps them."""
-    return module._parameters
-
-
-def buffers(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    return module._forward_pre_hooks, module._forward_hooks
 
 
 def global_forward_hooks() -> tuple[dict[int, Any], ...]:

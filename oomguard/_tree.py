@@ -20,7 +20,7 @@ _CONSTANTS = (
     *(type(None), str, bytes, Number, Enum, PurePath, slice, range, type, type(...), frozenset),
     *(FunctionType, BuiltinFunctionType, torch.Size, torch.dtype, torch.device),
 )
-
+_HOLDERS = (list, tuple, dict)
 
 # Their objects ride along in batches, as a BatchEncoding's encodings do, and models only read them.
 _DATA_LIBRARIES = ("numpy", "tokenizers", "PIL", "datetime", "uuid")
@@ -107,9 +107,12 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     """Yield the tensors in an operation's arguments or result."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, list | tuple | dict):
+    elif isinstance(value, _HOLDERS):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+            if isinstance(item, Tensor):
+                yield item
+            elif isinstance(item, _HOLDERS):
+                yield from tensors_in(item)
 
 
 def _open(

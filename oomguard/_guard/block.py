@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -50,9 +51,12 @@ class oomguard:
             on_event=on_event,
         )
         self._open: dict[int, list[Hold]] = {}
+        self._decorated = 0  # tells decorated functions apart, which all enter from one place
 
     def __enter__(self) -> None:
-        self._open.setdefault(threading.get_ident(), []).append(Hold(self._options))
+        caller = sys._getframe(1)
+        site = id(caller.f_code), caller.f_lasti, self._decorated
+        self._open.setdefault(threading.get_ident(), []).append(Hold(self._options, site))
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, frames: TracebackType | None
@@ -72,6 +76,8 @@ class oomguard:
                 f"{function.__name__} would run only after the guard has ended. "
                 "Put 'with oomguard():' around the step inside it."
             )
+
+        self._decorated = id(function)
 
         @functools.wraps(function)
         def guarded_function(*args: _P.args, **kwargs: _P.kwargs) -> _R:

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from contextlib import nullcontext
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -20,8 +19,13 @@ from .._tree import tensors_in
 from .recovery import Recovery
 from .step import Step
 
-_BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-_OBSERVERS = (Tensor.register_hook, Tensor.retain_grad)
+_BACKWARDS = {Tensor.backward, _intercept.tensor_backward}
+_BACKWARDS |= {torch.autograd.backward, torch.autograd.grad}
+_OBSERVERS = {Tensor.register_hook, Tensor.retain_grad}
+# These allocate nothing, and an optimizer calls them several times for each weight.
+_FREE = {getattr(Tensor, name).__get__ for name in ("grad", "is_sparse", "dtype", "device")}
+_FREE |= {Tensor.grad.__set__, torch.is_complex}  # type: ignore[union-attr]
+_SPECIAL = _BACKWARDS | _OBSERVERS | _FREE
 # Their forward talks to other devices and then calls the model, which is what we catch.
 _WRAPPERS = frozenset({"DistributedDataParallel", "DataParallel", "_FabricModule"})
 # Functions that find a batch size by running out of memory, and the files they live in.
@@ -40,6 +44,7 @@ class Guard(TorchFunctionMode):
         self.holds: list[Any] = []
         self._displaced: _intercept.Handler | None = None
         self._wrapper_cover: Retry | None = None
+        self.resting = False
 
     def switch_on(self) -> None:
         private.add_mode(self)
@@ -48,17 +53,29 @@ class Guard(TorchFunctionMode):
     def switch_off(self) -> None:
         _intercept.swap(self._displaced)
         private.remove_mode(self)
+        self.resting = False
+
+    def rest(self) -> None:
+        """Stop covering single operations, until the next module call or backward."""
+        self.resting = self.resting or private.remove_mode(self)
+
+    def wake(self) -> None:
+        if self.resting:
+            self.resting = False
+            private.add_mode(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if torch.compiler.is_compiling():
-            return func(*args, **kwargs)
-        if func in _BACKWARDS:
-            return self._backward(func, args, kwargs)
-        if func in _OBSERVERS:
-            check_observable(args[0])
+            return func(*args, **(kwargs or {}))
+        if func in _SPECIAL:
+            if func in _BACKWARDS:
+                return self._backward(func, args, kwargs or {})
+            if func in _OBSERVERS:
+                check_observable(args[0])
+            else:
+                return func(*args, **(kwargs or {}))
         result = retrying(self.step, func, args, kwargs)
-        if isinstance(result, Tensor) and not result.is_leaf:
+        if isinstance(result, Tensor) and result.requires_grad and not result.is_leaf:
             self.step.graphs.note(result)
         return result
 
@@ -71,8 +88,7 @@ class Guard(TorchFunctionMode):
             check_observable(tensor)
         step.graphs.note(args[0])
         step.graphs.accumulating = func is not torch.autograd.grad and not asked
-        cover = Retry(step) if step.is_armed() else nullcontext()
-        with step.during("backward"), _intercept.handling(None), cover:
+        with step.backward(), _intercept.handling(None):
             try:
                 return func(*args, **kwargs)
             except RuntimeError as error:
@@ -83,6 +99,7 @@ class Guard(TorchFunctionMode):
 
     def call_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         step = self.step
+        self.wake()
         if _is_wrapper(module):
             return self._call_wrapper(module, args, kwargs)
         if not _has_parameters(module):  # losses and metrics are just operations

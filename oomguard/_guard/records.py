@@ -32,6 +32,7 @@ class Record:
     room: int | None = None  # the device's, when a plan last failed
     round: int = -1  # the last one in which it was called
     steps: int = 0
+    trainable: int = 0  # weights, at the last call
     watched: bool = False  # a forward has been seen from end to end
     runs_once: str | None = None  # what the forward does that must not be repeated
     leaks: bool = False
@@ -39,6 +40,8 @@ class Record:
     growth_per_step: int = 0
     takes_hooks: bool = True  # saved-tensor hooks, which recompute and offload need
     shortfall: tuple[int, int] = (0, 1)  # of backward after a whole forward, and at which load
+    # What each kind of backward adds to the memory in use, if that can be told, and at which load.
+    rises: dict[Hashable, tuple[int | None, int]] = field(default_factory=dict)
     tried_freeing: bool = False
     unsafe_blocks: set[int] = field(default_factory=set)
     announced: set[Plan | str] = field(default_factory=set)

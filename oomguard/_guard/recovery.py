@@ -58,9 +58,8 @@ class Recovery:
                 self._history.failures = known
             raise
         if call.has_graph:
-            step.add_call(self._record, plan, call.load, call.devices)
+            step.add_call(self._record, plan, call)
             step.graphs.note(flatten(result).tensors())
-            step.has_compiled_graph |= plan == WHOLE and call.is_compiled
         if plan != WHOLE or self._failure:
             self._announce(plan)
         likely = call.likely_samples(self._options.batch_dim)
@@ -97,7 +96,7 @@ class Recovery:
         step, call, record = self._step, self.call, self._record
         run = partial(whole.forward, call.model, plan, step.graphs, record.unsafe_blocks)
         if self.rerun.refusal and call.has_graph:  # an eviction on the way is its own fault
-            step.add_call(record, plan, call.load, call.devices)
+            step.add_call(record, plan, call)
         with ExitStack() as stack:
             stack.callback(setattr, step, "attempting", False)
             step.attempting = True
@@ -221,6 +220,9 @@ class Recovery:
             return
         record.round = step.round
         record.steps += 1
+        if record.trainable != len(self.call.weights.trainable):  # unfrozen layers save far more
+            record.trainable, self._history.calm = len(self.call.weights.trainable), 0
+            record.rises.clear()
         self._look_for_growth()
         if plan := self._history.begin_step():
             record.announced = {plan}

@@ -7,6 +7,7 @@ from torch import nn
 
 from .. import _device
 from .. import _torch_private as private
+from .._contents import any_lazy
 from .._ops.retry import Retry, retrying
 from .._ops.watch import EDITS, Watch
 from .._planner import WHOLE, Plan
@@ -106,7 +107,7 @@ class Rerun:
             return f"is given an object that it could change ({opaque})"
         if private.inside_function_forward() or not private.saved_hooks_are_free():
             return "runs under checkpointing or other saved-tensor hooks"
-        if any(nn.parameter.is_lazy(tensor) for tensor in call.weights.all):
+        if any_lazy(call.weights.all):
             return "has yet to create its weights"
         if self._record.watched:  # which none of the following ever is
             return None

@@ -5,13 +5,13 @@ import time
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
-import torch
 from torch import nn
 
 from .. import _device, _events, _journal, _ranks
+from .. import _torch_private as private
 from .._diagnosis import Facts, diagnose
 from .._errors import (
     ApproximateStepWarning,
@@ -23,14 +23,15 @@ from .._errors import (
 )
 from .._kinds import Kind
 from .._ops.evict import Graphs
+from .._ops.retry import Retry
 from .._options import Options
 from .._planner import WHOLE, Plan
 from .._plans.call import Call
 from .._sizes import format_size
+from .arming import Arming
 from .facts import gather
 from .records import Record, first_time, remember
 
-_CALM = 50  # steps after which a roomy device needs no operation-by-operation cover
 _MOST_CALLS = 256
 _POLL = 0.25  # seconds
 _FORBID = "exact=True forbids this."
@@ -62,7 +63,7 @@ class Step:
         self._in_optimizer = self._in_closure = False
         self.attempting = False  # a failure now is answered with another plan
         self._calls: dict[Record, tuple[Plan, int]] = {}
-        self._devices: set[torch.device] = set()
+        self.arming = Arming()
         self._summary: dict[str, Any] = {}
         self._begin()
 
@@ -73,7 +74,7 @@ class Step:
         self.number = next(_numbers)
         self.round = next(_rounds)  # a round ends with each backward
         self.optimizer_stepped = False
-        self._backward_ran = self.has_compiled_graph = False
+        self._backward_ran = False
         self._waited = 0.0
         self._rescue_reported = self._approximate = False
 
@@ -131,16 +132,20 @@ class Step:
         self._in_optimizer, self._in_closure = running, False
         self.optimizer_stepped |= not running
 
-    def add_call(self, record: Record, plan: Plan, load: int, devices: set[torch.device]) -> None:
+    def add_call(self, record: Record, plan: Plan, call: Call) -> None:
         """Note a call whose graph now takes up memory."""
-        remember(self._calls, record, (plan, load), _MOST_CALLS)
-        self._devices |= devices
+        remember(self._calls, record, (plan, call.load), _MOST_CALLS)
+        self.arming.add(record, call)
 
     def is_armed(self) -> bool:
         """Say whether operations that only a dispatch mode can see are worth its cost."""
-        if not self._calls or any(record.history.calm < _CALM for record in self._calls):
-            return True
-        return _device.is_tight(self._devices)
+        return self.arming.is_armed(list(self._calls))
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        with self.during("backward"), self.arming.backward(list(self._calls)) as armed:  # noqa: SIM117
+            with Retry(self) if armed else nullcontext():
+                yield
 
     def blame_calls(self) -> None:
         """Have the calls whose graphs had to be evicted use a smaller plan next time."""
@@ -208,7 +213,7 @@ class Step:
         rank = _ranks.rank()
         details = [f"Memory ran out{'' if rank is None else f' on rank {rank}'} in {self.where()}."]
         details, fixes = details + list(evidence), []
-        if self.phase == "backward" and self.has_compiled_graph:
+        if self.phase == "backward" and self._has_compiled_graph():
             self.blame_calls()
             details.append("A compiled backward keeps its tensors where they cannot be moved.")
             fixes.append("Later steps will use a smaller plan. To begin with one, set micro_batch.")
@@ -226,6 +231,11 @@ class Step:
         self.report("failed", verdict, log=False, where=self.place)
         self._in_optimizer = False
         return error
+
+    def _has_compiled_graph(self) -> bool:
+        whole = (r for r, (plan, _) in self._calls.items() if plan == WHOLE and r in self._models)
+        models = (model for record in whole if (model := self._models[record]()) is not None)
+        return any(private.is_compiled(each) for model in models for each in model.modules())
 
     def _facts(self) -> Facts:
         models = [model for ref in self._models.values() if (model := ref()) is not None]

@@ -2,9 +2,10 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from weakref import WeakValueDictionary
 
 import torch
 from torch.optim.optimizer import (
@@ -12,8 +13,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from .. import _intercept
 from .._options import Options
 from .guard import Guard
+from .records import Record
 from .step import Step
 
 
@@ -22,15 +25,19 @@ class _Local(threading.local):
 
 
 _local = _Local()
+_rested: WeakValueDictionary[Hashable, Record] = WeakValueDictionary()  # while the model lives
 
 
 class Hold:
     """Keeps this thread guarded until `close`. The newest hold's options apply.
 
     Holds may be closed in any order, but only on the thread that took them.
+
+    A hold with a ``site`` is a block, which words any error that leaves it. Only under a block
+    may the guard rest, and a block that ended at rest begins at rest the next time.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, site: Hashable = None) -> None:
         if _local.guard is None:
             _hook_into_torch()
             _local.guard = Guard(Step(options))
@@ -39,13 +46,21 @@ class Hold:
         self.options, self.step = options, _local.guard.step
         _local.guard.holds.append(self)
         self.step.options = options
+        self.site = site
+        if len(_local.guard.holds) == 1 and site in _rested:
+            _local.guard.rest()
 
     def close(self) -> None:
         guard, self._guard = self._guard, None
         if guard is None:
             return
         guard.holds.remove(self)
+        if not guard.resting:
+            _rested.pop(self.site, None)
+        elif self.step.arming.roomy_for is not None and self.site is not None:
+            _rested[self.site] = self.step.arming.roomy_for
         if guard.holds:
+            guard.wake()
             self.step.options = guard.holds[-1].options
         elif _local.guard is guard:
             guard.switch_off()
@@ -75,8 +90,20 @@ def _hook_into_torch() -> None:
     register_optimizer_step_post_hook(
         lambda optimizer, *_: _note_optimizer(optimizer, running=False)
     )
+    _intercept.surround_backward(_resting_afterwards)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_leave_child_unguarded)
+
+
+@contextmanager
+def _resting_afterwards() -> Iterator[None]:
+    """Leave clipping and the optimizer uncovered when backward had room: they are many calls."""
+    guard = _local.guard
+    if guard is not None:
+        guard.wake()
+    yield
+    if guard and guard.step.arming.roomy_for and any(hold.site for hold in guard.holds):
+        guard.rest()
 
 
 def _note_optimizer(optimizer: object, *, running: bool) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _torch_private as private
 from .._ambient import TorchRandom, generator_saver
-from .._snapshot import Contents
+from .._contents import copy_all
 from .._tree import tensors_in
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem", "fsdp")
@@ -27,12 +27,9 @@ class Effects:
     statistics: bool = False  # it moves running statistics before it allocates its result
     in_place: bool = False
 
-    @property
+    @cached_property
     def plain(self) -> bool:
-        return self == _PLAIN
-
-
-_PLAIN = Effects()
+        return self == Effects()
 
 
 @lru_cache(maxsize=4096)
@@ -80,6 +77,9 @@ def prepare_undo(effects: Effects, args: Any, kwargs: dict[str, Any]) -> Callabl
     """Return a function that undoes a failed operation, and says whether it could."""
     if effects.once:
         return lambda: False
+    if args and isinstance(args[0], Tensor) and not effects.random and not effects.statistics:
+        first, edits = args[0], private.version(args[0])
+        return lambda: private.version(first) == edits
     tensors = list(tensors_in((args, kwargs)))
     steps: list[Callable[[], object]] = []
     if effects.random:
@@ -89,7 +89,7 @@ def prepare_undo(effects: Effects, args: Any, kwargs: dict[str, Any]) -> Callabl
         steps.append(generator_saver(kwargs.get("generator")) or TorchRandom(devices).restore)
     if effects.statistics:
         vectors = [t for t in tensors[1:] if t.dim() == 1 and not t.requires_grad]
-        steps += [Contents(vector).restore for vector in vectors]
+        steps += [each.restore for each in copy_all(vectors)]
     target = tensors[0] if tensors else None
     version = target is not None and private.version(target)
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from .. import _torch_private as private
 from .._ambient import Random
-from .._snapshot import Edits, Snapshot
+from .._contents import Edits
+from .._snapshot import Snapshot
 from .._tree import flatten
 
 
@@ -32,8 +33,8 @@ class Leak(Irreversible):
 def modules_of(model: nn.Module) -> list[nn.Module]:
     """Like ``model.modules()``, without building each one's name."""
     found, seen = [model], {id(model)}
-    for module in found:
-        for child in private.children(module).values():
+    for children in filter(None, map(private.children, found)):
+        for child in children.values():
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 found.append(child)
@@ -45,14 +46,22 @@ class Weights:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self._modules = modules
-        self._slots = [
-            (table, name, tensor, tensor.requires_grad)
-            for table in map(private.parameters, modules)
-            for name, tensor in table.items()
+        self._tables = list(map(private.parameters, modules))
+        self._before = [t.copy() if type(t) is dict else dict(t.items()) for t in self._tables]
+        found = {id(tensor): tensor for table in self._before for tensor in table.values()}
+        found.pop(id(None), None)
+        self.all: list[Tensor] = list(found.values())
+        self.trainable = [tensor for tensor in self.all if tensor.requires_grad]
+
+    @cached_property
+    def _slots(self) -> list[tuple[dict[str, Any], str, Tensor, bool]]:
+        trainable = set(map(id, self.trainable))
+        return [
+            (table, name, tensor, id(tensor) in trainable)
+            for table, before in zip(self._tables, self._before, strict=True)
+            for name, tensor in before.items()
             if tensor is not None
         ]
-        self.all = list({id(slot[2]): slot[2] for slot in self._slots}.values())
-        self.trainable = [tensor for tensor in self.all if tensor.requires_grad]
 
     def stand_ins(self) -> list[Tensor]:
         """Return a new leaf for each trainable parameter: same data, no gradient, no hooks."""

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from .. import _intercept
 from .. import _torch_private as private
 from .._ambient import Ambient
+from .._contents import Edits
 from .._ops.evict import Graphs, Saved, is_movable
-from .._snapshot import Edits, Snapshot
+from .._snapshot import Snapshot
 from .._tree import Path, Tree, flatten
 from .call import Unfit, Weights, modules_of
 from .compare import Fingerprint, unrepeatable
