@@ -105,3 +105,20 @@ def mlp(layers: int = 12, samples: int = 512, *, batch_norm: bool = False) -> Wo
     units = (nn.Sequential(nn.Linear(64, 64), norm(64), nn.GELU()) for _ in range(layers))
     batch = torch.randn(samples, 64), torch.randn(samples, 64)
     return Workload(nn.Sequential(*units), batch, _regress)
+
+
+def resnet20(norm: Callable[[int], nn.Module] = nn.BatchNorm2d) -> Workload:
+    """The ResNet for CIFAR. Unlike in ResNet-18 on small pictures, activations are nearly all."""
+    from torchvision.models.resnet import BasicBlock
+
+    layers, before = [nn.Conv2d(3, 16, 3, padding=1, bias=False), norm(16), nn.ReLU(True)], 16
+    for width in (16, 16, 16, 32, 32, 32, 64, 64, 64):
+        stride = width // before
+        skip = nn.Sequential(nn.Conv2d(before, width, 1, stride, bias=False), norm(width))
+        skip = skip if stride > 1 else None
+        layers.append(BasicBlock(before, width, stride, skip, norm_layer=norm))
+        before = width
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+    samples = 4096 if ON_GPU else 64
+    batch = torch.randn(samples, 3, 32, 32), torch.randint(10, (samples,))
+    return Workload(model, batch, _classify)

@@ -22,7 +22,8 @@ from ._guard.step import Step, describe
 from ._guard.threads import Hold
 from ._ops.evict import walk
 from ._options import checked
-from ._planner import WHOLE, History, Plan, piece_counts
+from ._planner.history import History
+from ._planner.ladder import WHOLE, Plan, piece_counts
 from ._plans.call import Start
 from ._plans.probe import BATCH_NORM
 from ._plans.split import with_new_leaves

@@ -103,8 +103,7 @@ class Ambient:
         with ExitStack() as stack:
             stack.callback(Random(self._devices).restore)
             self._random.restore()
-            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(self._dtype)
+            stack.enter_context(default_dtype(self._dtype))
             stack.callback(private.set_function_modes, private.function_modes())
             private.set_function_modes(self._modes)
             for name, enabled, dtype in self._autocast:
@@ -112,6 +111,16 @@ class Ambient:
                     stack.enter_context(torch.autocast(name, dtype, enabled, cache_enabled=False))
             with torch.enable_grad(), eagerly():
                 yield
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 @contextmanager

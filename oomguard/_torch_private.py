@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -101,6 +101,14 @@ class unobserved:
         self._functions.__exit__(*details)
 
 
+def without_function_modes() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()  # type: ignore[no-any-return]
+
+
 @contextmanager
 def without_dispatch_mode(mode: TorchDispatchMode | None) -> Iterator[None]:
     """Take ``mode`` off for a while, if it is the innermost."""
@@ -175,6 +183,10 @@ def aliases(tensors: list[Tensor]) -> list[Tensor]:
 def storage_id(tensor: Tensor) -> int | None:
     """Return what tensors on one storage have in common, or None for a tensor without one."""
     return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else None
+
+
+def id_of(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:

@@ -13,7 +13,7 @@ from .. import _device
 from .. import _torch_private as private
 from .._ambient import autocast_settings
 from .._growth import Growth
-from .._planner import Failed, History, Plan
+from .._planner.history import History, Learned
 from .._plans.call import Call
 from .._plans.probe import Verdict
 from .._tree import Tree
@@ -39,12 +39,13 @@ class Record:
     growth: Growth = field(default_factory=Growth)
     growth_per_step: int = 0
     takes_hooks: bool = True  # saved-tensor hooks, which recompute and offload need
+    replays: bool = True  # its single operations give the same result again
     shortfall: tuple[int, int] = (0, 1)  # of backward after a whole forward, and at which load
     # What each kind of backward adds to the memory in use, if that can be told, and at which load.
     rises: dict[Hashable, tuple[int | None, int]] = field(default_factory=dict)
     tried_freeing: bool = False
     unsafe_blocks: set[int] = field(default_factory=set)
-    announced: set[Plan | str] = field(default_factory=set)
+    announced: set[Hashable] = field(default_factory=set)
     samples: int | None = None
     _verdicts: dict[Hashable, tuple[Verdict, int, int]] = field(default_factory=dict)
 
@@ -63,6 +64,9 @@ class Record:
         checked = (verdict.recipe.layout.size(call.tree) or 0) if verdict.recipe else call.load
         remember(self._verdicts, settings, (verdict, self.steps, checked), _MOST_VERDICTS)
 
+    def refuse_replaying(self) -> None:
+        self.replays = False
+
     def refuse_splitting(self, settings: Hashable, reason: str) -> None:
         self._verdicts[settings] = Verdict(reason=reason, lasts=sys.maxsize), self.steps, 0
 
@@ -70,7 +74,7 @@ class Record:
 class Inherited(NamedTuple):
     """What an earlier process learned about one kind of input."""
 
-    failures: list[Failed]
+    learned: Learned
     room: int | None
 
 
@@ -93,9 +97,9 @@ def record_for(call: Call) -> Record:
     record = model.records.get(kind)
     if record is None:
         record = Record(" ".join([repr(mode), *sorted(map(repr, inputs))]))
-        failures, record.room = model.inherited.pop(record.name, ([], None))
-        if failures and (_device.room(call.devices) or 0) <= 1.1 * (record.room or math.inf):
-            record.history.failures = failures  # not on a card that is known to be bigger
+        learned, record.room = model.inherited.pop(record.name, (None, None))
+        if learned and (_device.room(call.devices) or 0) <= 1.1 * (record.room or math.inf):
+            record.history.learned = learned  # not on a card that is known to be bigger
     return remember(model.records, kind, record, _MOST_KINDS)
 
 

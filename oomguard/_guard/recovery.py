@@ -1,6 +1,6 @@
 """Run one model call under smaller and smaller plans until it fits."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
@@ -10,13 +10,13 @@ from .. import _torch_private as private
 from .._diagnosis import STORED_TENSORS
 from .._errors import Failure, OOMGuardError, failure_of
 from .._kinds import Kind
-from .._planner import WHOLE, Plan, ladder, piece_counts
-from .._plans import whole
+from .._planner.ladder import WHOLE, Plan, ladder, piece_counts, uneven_splits
+from .._plans import selective, whole
 from .._plans.call import Call, Irreversible, Unfit
 from .._plans.margin import Footprint, claim
 from .._plans.probe import Verdict, doubt, probe
 from .._plans.recompute import Redo, can_recompute
-from .._plans.split import Split
+from .._plans.split import Forward, Split
 from .._sizes import format_size
 from .._tree import flatten
 from .records import record_for, settings_of
@@ -29,12 +29,13 @@ class Recovery:
         self._step, self.call, self._options = step, call, step.options
         self._record = record_for(call)
         self._history = self._record.history
-        self._plans: list[Plan] = []
+        self._plans: Sequence[Plan] = ()
         self._tried: list[Plan] = []
         self._failure: Failure | None = None
         self._suspected = False  # an error that may not be about memory has had its one try
         self._evicted = False
         self._verdict: Verdict | None = None
+        self._footprint: Footprint | None = None  # of the latest attempt
         self._count_step()
         self.rerun = Rerun(step, call, self._record)
 
@@ -43,7 +44,7 @@ class Recovery:
         return settings_of(self.call), self._options.batch_dim
 
     def run(self) -> Any:
-        step, call, known = self._step, self.call, list(self._history.failures)
+        step, call, known = self._step, self.call, list(self._history.learned.failures)
         try:
             if step.observer is not None:
                 step.observer.model_called(self)
@@ -55,9 +56,10 @@ class Recovery:
             raise step.give_up(self._failure, verdict, note) from None
         except BaseException:
             if self._tried:  # what did not end in a plan that fits says nothing about the next step
-                self._history.failures = known
+                self._history.learned.failures = known
             raise
         if call.has_graph:
+            self._history.ran(plan, call.load)
             step.add_call(self._record, plan, call)
             step.graphs.note(flatten(result).tensors())
         if plan != WHOLE or self._failure:
@@ -79,40 +81,57 @@ class Recovery:
                 objection = type(error)(*error.args)  # without the traceback
             except RuntimeError as error:
                 failure = failure_of(error)
-                if failure is None and any(plan.method[1:]) and "saved tensor hooks" in str(error):
+                uses_hooks = plan.recompute or plan.offload
+                if failure is None and uses_hooks and "saved tensor hooks" in str(error):
                     self._record.takes_hooks = False  # it calls torch.func inside
                 elif failure is None or (failure.kind is Kind.MAYBE_OOM and self._suspected):
                     raise
                 fragmented = _device.is_fragmented()
+                held = self._footprint.held() if self._footprint else None
             # Out here the exception is gone, and with it the failed attempt's tensors.
             self._failure = failure or self._failure
             self.rerun.take_back()
             if failure is not None:
+                self._note_reach(failure, held)
                 plan = self._after_failure(plan, failure, fragmented)
             elif not isinstance(objection, Redo):
                 plan = self._after_objection(objection)
 
     def _attempt(self, plan: Plan, last: bool) -> Any:
         step, call, record = self._step, self.call, self._record
-        run = partial(whole.forward, call.model, plan, step.graphs, record.unsafe_blocks)
+        run: Forward = partial(whole.forward, call.model, plan, step.graphs, record.unsafe_blocks)
+        if plan.recompute and not plan.by_blocks:
+            run = partial(self._run_selectively, plan)
         if self.rerun.refusal and call.has_graph:  # an eviction on the way is its own fault
             step.add_call(record, plan, call)
         with ExitStack() as stack:
             stack.callback(setattr, step, "attempting", False)
             step.attempting = True
             measured = self.rerun.cover(plan, stack, last=last) or self._is_untested(plan)
-            footprint = stack.enter_context(Footprint()) if measured else None
+            footprint = self._footprint = stack.enter_context(Footprint()) if measured else None
             if plan.pieces == 1:
                 result = run(call.args, call.kwargs)
             else:
                 recipe = self.verdict().recipe
                 assert recipe is not None
-                split = Split(call, self.rerun.start.state, recipe, plan.pieces, run, plan.exact)
+                split = Split(call, self.rerun.start.state, recipe, plan, run)
                 split.on_refusal = partial(record.refuse_splitting, self._settings)
                 result = split.run(call, step.graphs)
         self.rerun.finish(plan)
+        if footprint is not None and not plan.recompute and not plan.offload:
+            samples = record.samples or 1
+            share = plan.largest_piece(samples) / samples
+            self._history.learned.sizes.add(call.load, int(footprint.held() / share))
         if self._can_give_way(plan):
             claim(self._shortfall(plan, footprint), call.weights.trainable)
+        return result
+
+    def _run_selectively(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, sizes = self.call, self._history.learned.sizes
+        expected = sizes.estimate(call.load) if sizes.points else 0
+        graphs, on_refusal = self._step.graphs, self._record.refuse_replaying
+        result, total = selective.forward(call, graphs, plan.share, expected, on_refusal)
+        sizes.add(call.load, total)
         return result
 
     def _can_give_way(self, plan: Plan) -> bool:
@@ -135,8 +154,18 @@ class Recovery:
 
     def _is_untested(self, plan: Plan) -> bool:
         """Say whether backward has yet to be seen to fit, while another plan could take over."""
-        is_new = bool(self._history.failures) and plan not in (WHOLE, *self._record.announced)
+        learned = self._history.learned
+        is_known = plan.outline in self._record.announced and learned.sizes.knows(self.call.load)
+        is_new = bool(learned.failures) and plan != WHOLE and not is_known
         return self._can_give_way(plan) and (self._history.is_trying or is_new or bool(self._tried))
+
+    def _note_reach(self, failure: Failure, held: int | None) -> None:
+        """Bound what a forward can have: by the device's headroom, or by how far this one got."""
+        room, used = _device.room(self.call.devices), _device.allocated(self.call.devices)
+        if room is not None and used is not None:
+            self._history.learned.reach = room - used
+        elif held is not None and failure.reading.requested is not None:
+            self._history.learned.reach = held + failure.reading.requested
 
     def _after_failure(self, plan: Plan, failure: Failure, fragmented: bool) -> Plan | None:
         self._suspected |= failure.kind is Kind.MAYBE_OOM
@@ -174,19 +203,24 @@ class Recovery:
             self._step.observer.about_to_split(self._failure)
         return plan
 
-    def _ladder(self) -> list[Plan]:
+    def _ladder(self) -> Sequence[Plan]:
         call, options, verdict = self.call, self._options, self.verdict()
-        counts, recipe = [1], verdict.recipe
+        recipe = verdict.recipe
+        counts: tuple[int, ...] = (1,)
+        uneven: tuple[Plan, ...] = ()
         if recipe is not None and not (verdict.reason and options.exact):
             samples = self._record.samples = recipe.layout.size(call.tree) or 1
             smallest = max(options.min_micro_batch, recipe.smallest)
             counts = piece_counts(samples, smallest, options.micro_batch)
-            counts = sorted({min(count, max(samples // recipe.smallest, 1)) for count in counts})
+            most = max(samples // recipe.smallest, 1)
+            counts = tuple(sorted({min(count, most) for count in counts}))
+            uneven = uneven_splits(samples, smallest) if call.has_graph else ()
         elif options.micro_batch is not None and verdict.found_batch:
             self._say_once(f"micro_batch is ignored for {call.name}: it {verdict.reason}.")
         hooks = call.has_graph and self._record.takes_hooks and private.saved_hooks_are_free()
         recompute = hooks and not self.rerun.refusal and can_recompute(call.model)
-        return ladder(counts, exact=verdict.reason is None, recompute=recompute, offload=hooks)
+        can = {"recompute": recompute, "offload": hooks, "selective": self._record.replays}
+        return ladder(counts, uneven, exact=verdict.reason is None, **can)
 
     def verdict(self) -> Verdict:
         """Return whether and how this call may be split, from memory or by trial."""
@@ -225,7 +259,7 @@ class Recovery:
             record.rises.clear()
         self._look_for_growth()
         if plan := self._history.begin_step():
-            record.announced = {plan}
+            record.announced = {plan.outline}
             self._report("grew", f"back to {describe(plan, record.samples)}.", plan)
 
     def _look_for_growth(self) -> None:
@@ -246,9 +280,9 @@ class Recovery:
         step, record = self._step, self._record
         running = describe(plan, record.samples)
         reason = None if plan.exact else self.verdict().reason
-        new = plan not in record.announced and not self._history.is_trying
+        new = plan.outline not in record.announced and not self._history.is_trying
         if new or self._failure:
-            record.announced.add(plan)
+            record.announced.add(plan.outline)
             record.room = _device.room(self.call.devices)
             text = step.news(running, self._failure, reason and f"{self.call.name} {reason}")
             self._report("recovered" if self._failure else "planned", text, plan, log=new)

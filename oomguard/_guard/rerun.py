@@ -10,7 +10,7 @@ from .. import _torch_private as private
 from .._contents import any_lazy
 from .._ops.retry import Retry, retrying
 from .._ops.watch import EDITS, Watch
-from .._planner import WHOLE, Plan
+from .._planner.ladder import WHOLE, Plan
 from .._plans.call import Call, Irreversible, Leak, Start
 from .._plans.trial import Strict
 from .records import Record

@@ -25,7 +25,7 @@ from .._kinds import Kind
 from .._ops.evict import Graphs
 from .._ops.retry import Retry
 from .._options import Options
-from .._planner import WHOLE, Plan
+from .._planner.ladder import WHOLE, Plan
 from .._plans.call import Call
 from .._sizes import format_size
 from .arming import Arming
@@ -280,7 +280,7 @@ class Step:
 
 
 def _fields(plan: Plan, samples: int | None) -> dict[str, Any]:
-    size = samples and -(-samples // plan.pieces)
+    size = samples and plan.largest_piece(samples)
     return {"plan": plan.name, "exact": plan.exact, "batch": samples, "micro_batch": size}
 
 
@@ -288,9 +288,8 @@ def describe(plan: Plan, samples: int | None) -> str:
     """Say what a plan does, in words that can follow "running"."""
     text = "the whole batch"
     if plan.pieces > 1 and samples:
-        size = -(-samples // plan.pieces)
-        text = (
-            f"{samples} samples as {plan.pieces} x {'up to ' * bool(samples % plan.pieces)}{size}"
-        )
+        size = plan.largest_piece(samples)
+        uneven = size * plan.pieces > samples
+        text = f"{samples} samples as {plan.pieces} x {'up to ' * uneven}{size}"
     extras = " and ".join(["recomputing"] * plan.recompute + ["offloading"] * plan.offload)
     return f"{text}, {extras} activations" if extras else text

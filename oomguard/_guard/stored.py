@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from .._planner import Failed, Plan
+from .._planner.history import Failed, Learned
+from .._planner.ladder import Plan
 from .records import Inherited, known, peek
 
 VERSION = 1
@@ -17,10 +18,9 @@ def export_plans(root: nn.Module) -> list[dict[str, Any]]:
     for name, module in root.named_modules():
         if (model := peek(module)) is None:
             continue
-        live = {r.name: Inherited(r.history.failures, r.room) for r in model.records.values()}
-        for kind, (failures, room) in (model.inherited | live).items():
-            if failures:
-                failed = [_plain(failure) for failure in failures]
+        live = {r.name: Inherited(r.history.learned, r.room) for r in model.records.values()}
+        for kind, (learned, room) in (model.inherited | live).items():
+            if failed := [_plain(each) for each in learned.failures if each.plan.keep is None]:
                 entries.append({"module": name, "kind": kind, "room": room, "failed": failed})
     return entries
 
@@ -35,7 +35,7 @@ def import_plans(root: nn.Module, entries: list[dict[str, Any]]) -> None:
                 for f in entry["failed"]
             ]
             known(modules[entry["module"]]).inherited[entry["kind"]] = Inherited(
-                failures, entry["room"]
+                Learned(failures), entry["room"]
             )
 
 

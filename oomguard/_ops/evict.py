@@ -7,7 +7,7 @@ nobody can edit what was moved, and parameters and inputs stay where they are.
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -35,6 +35,12 @@ def walk(roots: Iterable[Node | None]) -> Iterator[Node]:
                     pending.append(parent)
 
 
+class Source(Protocol):
+    """Where a storage comes back from."""
+
+    def load(self) -> torch.UntypedStorage: ...
+
+
 class Saved:
     """A tensor kept for backward, on the device or off it."""
 
@@ -43,7 +49,7 @@ class Saved:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = private.alias(tensor)
         self._version = private.version(tensor)
-        self._stash: Stash | None = None
+        self._stash: Source | None = None
 
     @property
     def edited(self) -> bool:
@@ -65,7 +71,7 @@ class Saved:
     def storage(self) -> torch.UntypedStorage:
         return self._tensor.untyped_storage()
 
-    def move_to(self, stash: Stash) -> None:
+    def move_to(self, stash: Source) -> None:
         tensor = self._tensor
         self._place = tensor.storage_offset(), tensor.shape, tensor.stride()
         # An emptied alias still shares the version counter.
@@ -143,6 +149,18 @@ class Graphs:
                         freed += storage.nbytes()
                 del self._resident[key]
         return freed
+
+    def hand_over(self, storage: torch.UntypedStorage, source: Source) -> bool:
+        """Let go of ``storage``, if only saved tensors use it. They get it back from ``source``."""
+        key = private.id_of(storage)
+        group = [saved for reference in self._resident.get(key, ()) if (saved := reference())]
+        if not group or private.tensors_on(storage) > len(group):
+            return False
+        with private.unobserved():
+            for saved in group:
+                saved.move_to(source)
+        del self._resident[key]
+        return True
 
     def _live_roots(self) -> list[Tensor]:
         alive = {id(t): t for reference in self._roots if (t := reference()) is not None}

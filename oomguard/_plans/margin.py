@@ -52,7 +52,7 @@ class Footprint(private.DispatchMode):
 
     def least_shortfall(self) -> int:
         """Return the bytes that backward is sure to need beyond all that it can evict."""
-        return max(3 * self._largest_nonlinear, 2 * self._largest_factor) - self._held()
+        return max(3 * self._largest_nonlinear, 2 * self._largest_factor) - self.held()
 
     def likely_shortfall(self, weights: list[Tensor], *, generous: bool) -> int:
         """Add the gradients and some scratch space. Be ``generous`` if giving way costs nothing."""
@@ -60,12 +60,12 @@ class Footprint(private.DispatchMode):
         if generous:
             # Each piece makes a weight's gradient anew before adding it to the sum.
             newest = max((weight.nbytes for weight in weights), default=0)
-            return gradients + newest + 4 * self._largest - self._held()
+            return gradients + newest + 4 * self._largest - self.held()
         # The first layers have the largest activations, and their own gradients come after.
         tensors = 3 if _rehearsal.active else 4  # a rehearsal does not count scratch space
-        return int(0.9 * gradients) + tensors * self._largest_nonlinear - self._held()
+        return int(0.9 * gradients) + tensors * self._largest_nonlinear - self.held()
 
-    def _held(self) -> int:
+    def held(self) -> int:
         return sum(storage.nbytes() for ref in self._made.values() if (storage := ref()))
 
 

@@ -19,6 +19,7 @@ from .._ambient import Ambient, without_cast_cache
 from .._batches import Layout, partition
 from .._errors import guard_error
 from .._ops.evict import Graphs, walk
+from .._planner.ladder import Plan
 from .._snapshot import Snapshot
 from .._tree import Leaves, Path, Tree
 from .call import Call, Unfit
@@ -63,6 +64,13 @@ def check_leaves(outputs: dict[Path, Tensor], known: list[Tensor]) -> set[Path]:
     return {path for path, out in outputs.items() if (out.grad_fn, out.output_nr) in parents}
 
 
+def _windows(samples: int, plan: Plan) -> list[range]:
+    if plan.keep is None:
+        return partition(samples, plan.pieces)
+    others = samples - plan.largest_piece(samples)
+    return [*partition(others, plan.pieces - 1), range(others, samples)]
+
+
 class Split:
     """One split call, from its first pass to its last backward."""
 
@@ -71,15 +79,14 @@ class Split:
         call: Call,
         state: Snapshot,
         recipe: Recipe,
-        pieces: int,
+        plan: Plan,
         forward: Forward,
-        exact: bool,
     ) -> None:
         self._name, self._weights, self._devices = call.name, call.weights, call.devices
         self._state, self._recipe, self._forward = state, recipe, forward
         samples = recipe.layout.size(call.tree) or 0
-        self._windows = partition(samples, pieces)
-        self._joiner = Joiner(recipe.joining, samples, exact=exact)
+        self._windows = _windows(samples, plan)
+        self._joiner = Joiner(recipe.joining, samples, exact=plan.exact)
         self._input_paths = list(call.tree.tensors())
         self._template = Tree(call.tree.root, call.tree.leaves | dict.fromkeys(self._input_paths))
         self._stand_ins = call.weights.stand_ins() if call.has_graph else []

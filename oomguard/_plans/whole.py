@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import _intercept
 from .._ambient import eagerly
 from .._ops.evict import Graphs, Saved
-from .._planner import WHOLE, Plan
+from .._planner.ladder import WHOLE, Plan
 from .recompute import Recompute
 
 

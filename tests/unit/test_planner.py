@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from oomguard._planner import WHOLE, History, Plan, ladder, piece_counts
+from oomguard._planner.history import History
+from oomguard._planner.ladder import WHOLE, Plan, ladder, piece_counts
 
 
 def _ladder(samples=64, exact=True):
@@ -14,7 +15,7 @@ def _ladder(samples=64, exact=True):
     [(1, 1, None, [1]), (7, 1, None, [1, 2, 4, 7]), (10, 4, None, [1, 2]), (10, 2, 4, [3, 5])],
 )
 def test_piece_counts(samples, smallest, ceiling, counts):
-    assert piece_counts(samples, smallest, ceiling) == counts
+    assert piece_counts(samples, smallest, ceiling) == tuple(counts)
 
 
 def test_the_order_of_preference():
@@ -34,7 +35,7 @@ def test_no_plan_is_offered_twice():
     while (plan := history.choose(plans, 100, tried)) is not None:
         tried.append(plan)
         history.failed(plan, 100, late=False)
-    assert tried == plans
+    assert tried == list(plans)
 
 
 def test_a_forward_that_fitted_is_offloaded_rather_than_approximated():
@@ -73,4 +74,4 @@ def test_its_memory_is_bounded():
     history, sizes = History(), random.Random(0)
     for capacity in range(3000, 200, -10):
         _simulate(history, 10, capacity, lambda: sizes.randrange(100, 6400))
-    assert 0 < len(history.failures) <= 64
+    assert 0 < len(history.learned.failures) <= 64

@@ -1,0 +1,207 @@
+"""What failed and what fitted, and the plan that follows from it.
+
+A plan's demand is its share of what the whole batch would save. Comparing demands carries what was
+learned on one size of input over to the others.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import NamedTuple
+
+from .ladder import WHOLE, Plan
+from .sizes import Sizes
+
+_FIRST_PATIENCE = 25  # steps before a plan that failed is tried again; doubles with each failed try
+_LAST_PATIENCE = 400
+_MOST_FAILURES = 64
+_MARGIN = 0.88  # stay this far under a failure on another size of input: the estimate may be off
+_WORTH_A_TRIAL = 1.04
+_GROWTH = 1.2
+
+
+class Fitted(NamedTuple):
+    plan: Plan
+    load: int
+
+
+class Failed(NamedTuple):
+    plan: Plan
+    load: int
+    late: bool  # the forward fitted, and memory ran out afterwards
+
+
+class _Trial(NamedTuple):
+    plan: Plan
+    load: int
+    grows_from: Plan | None  # set if a failure speaks against the plan
+
+
+@dataclass
+class Learned:
+    """What is worth keeping of a history. ``load`` is always the input's element count."""
+
+    failures: list[Failed] = field(default_factory=list)
+    fits: list[Fitted] = field(default_factory=list)  # the most demanding of each family
+    sizes: Sizes = field(default_factory=Sizes)
+    reach: int | None = None  # bytes that a forward could have, when one last failed
+
+
+class _Outlook:
+    """What a history says about the plans for one load."""
+
+    def __init__(self, learned: Learned, load: int) -> None:
+        def scaled(plan: Plan, known: int) -> float:
+            return plan.share * (1 if known == load else size(known) / self.size)
+
+        size = learned.sizes.estimate
+        self.size, self._load = size(load), load
+        # A far smaller input may differ in more than its size.
+        near = (each for each in learned.failures if 2 * load >= each.load)
+        self._failures = [(each, scaled(each.plan, each.load)) for each in near]
+        self._fits = {fit.plan.family: scaled(*fit) for fit in learned.fits}
+        self._bearing: dict[tuple[bool, ...], list[tuple[Failed, float]]] = {}
+
+    def against(self, plan: Plan) -> list[Failed]:
+        return [each for each, share in self._bearing_on(plan) if plan.share >= share]
+
+    def fits(self, plan: Plan, within: float = 1.0) -> bool:
+        return plan.share <= within * self._fits.get(plan.family, 0)
+
+    def is_risky(self, plan: Plan) -> bool:
+        others = (share for each, share in self._bearing_on(plan) if each.load != self._load)
+        return not self.fits(plan) and plan.share >= _MARGIN * min(others, default=math.inf)
+
+    def _bearing_on(self, plan: Plan) -> list[tuple[Failed, float]]:
+        """Return the failures that say something of ``plan``, and from which share up."""
+        if plan.family not in self._bearing:
+            found = self._bearing[plan.family] = []
+            for each, share in self._failures:
+                like_whole = each.plan == WHOLE and not plan.offload and not plan.by_blocks
+                if like_whole or each.plan.family == plan.family:
+                    found.append((each, share))
+                elif plan.recompute and plan.keep and each.plan == Plan(recompute=True):
+                    found += [(each, 0.0)] * (share <= 1)  # whole blocks are the deepest recompute
+        return self._bearing[plan.family]
+
+
+@dataclass
+class History:
+    """What is known of one model on one kind of input."""
+
+    learned: Learned = field(default_factory=Learned)
+    calm: int = 0  # steps in a row that ran whole on an input no larger than an earlier one
+    _largest: int = 0
+    _patience: int = _FIRST_PATIENCE
+    _waited: int = 0
+    _trial: _Trial | None = None
+    _running: Fitted | None = None
+
+    @property
+    def is_trying(self) -> bool:
+        """Whether a roomier plan is on trial in this step."""
+        return self._trial is not None
+
+    def begin_step(self) -> Plan | None:
+        """Count a step. Return the plan that the last one grew back to, if that is news."""
+        self.calm += 1
+        self._waited += 1
+        learned, trial, ran = self.learned, self._trial, self._running
+        self._trial = self._running = None
+        grown = None
+        if trial and trial.grows_from:
+            disproved = _Outlook(learned, trial.load).against(trial.plan)
+            learned.failures = [each for each in learned.failures if each not in disproved]
+            learned.reach = None
+            if not learned.failures:
+                self._patience, learned.fits = _FIRST_PATIENCE, []
+            grown = trial.plan if trial.plan.outline != trial.grows_from.outline else None
+        if ran and learned.failures:
+            outlook = _Outlook(learned, ran.load)
+            if not outlook.fits(ran.plan) and not outlook.against(ran.plan):
+                learned.fits = [*(f for f in learned.fits if f.plan.family != ran.plan.family), ran]
+        return grown
+
+    def fits_whole(self, load: int) -> bool:
+        """Say whether nothing speaks against running ``load`` whole."""
+        if load > self._largest:
+            self._largest, self.calm = load, 0
+        if not self.learned.failures:
+            return True
+        outlook = _Outlook(self.learned, load)
+        return not outlook.against(WHOLE) and not outlook.is_risky(WHOLE)
+
+    def choose(self, plans: Sequence[Plan], load: int, tried: list[Plan]) -> Plan | None:
+        """Return the plan to run, or None when all are spent.
+
+        Never returns a plan in ``tried``, so recovery always ends.
+        """
+        self.calm = 0
+        outlook = _Outlook(self.learned, load)
+        first = _first_open(plans, outlook)
+        left = [plan for plan in plans[first:] if plan not in tried]
+        if not left:
+            return None
+        plan = _likeliest(left, outlook)
+        if tried or (self._trial and self._trial.load != load):
+            return plan
+        if self._trial is None and first > 0 and self._waited >= self._patience:
+            self._trial = self._growth(plans, plan, load)
+        if self._trial is None and outlook.fits(plan):
+            self._trial = self._refinement(left[: left.index(plan)], outlook, load)
+        return self._trial.plan if self._trial and self._trial.plan in plans else plan
+
+    def ran(self, plan: Plan, load: int) -> None:
+        """Note that a forward fitted. So does its step, unless `failed` is called first."""
+        self._running = Fitted(plan, load)
+
+    def failed(self, plan: Plan, load: int, *, late: bool) -> None:
+        learned = self.learned
+        if self._trial and self._trial.grows_from:
+            self._patience = min(2 * self._patience, _LAST_PATIENCE)
+        self._trial, self._running, self._waited, self.calm = None, None, 0, 0
+        if _Outlook(learned, load).fits(plan):  # so memory has shrunk, by who knows how much
+            learned.fits = [fit for fit in learned.fits if fit.plan.family != plan.family]
+        kept = [each for each in learned.failures if (each.plan, each.load) != (plan, load)]
+        learned.failures = [*kept, Failed(plan, load, late)][-_MOST_FAILURES:]
+
+    @staticmethod
+    def _growth(plans: Sequence[Plan], plan: Plan, load: int) -> _Trial | None:
+        """Find out whether memory has come back. Never trade an exact plan for an approximate."""
+        for roomier in reversed(plans[: plans.index(plan)]):
+            is_close = roomier.family == plan.family and roomier.share < _GROWTH * plan.share
+            if not is_close and (roomier.exact or not plan.exact):
+                return _Trial(roomier, load, grows_from=plan)
+        return None
+
+    def _refinement(self, between: list[Plan], outlook: _Outlook, load: int) -> _Trial | None:
+        """Bisect the plans between the one that is known to fit and those that are known not to."""
+        reach = self.learned.reach if self.learned.sizes.points else None
+        hopeful = [
+            plan
+            for plan in between
+            if not outlook.fits(plan, within=_WORTH_A_TRIAL)
+            and not outlook.is_risky(plan)
+            and (reach is None or plan.share * outlook.size <= reach)
+        ]
+        return _Trial(hopeful[len(hopeful) // 2], load, None) if hopeful else None
+
+
+def _first_open(plans: Sequence[Plan], outlook: _Outlook) -> int:
+    # Approximation is for forwards that cannot fit. One that did fit can offload instead.
+    stay_exact = False
+    for index, plan in enumerate(plans):
+        against = outlook.against(plan)
+        if not against and (plan.exact or not stay_exact):
+            return index
+        if plan.exact:
+            stay_exact = all(each.late for each in against)
+    return len(plans) - 1
+
+
+def _likeliest(plans: list[Plan], outlook: _Outlook) -> Plan:
+    """Pass over the doubtful plans, but never so far as to approximate or to offload."""
+    cheap = list(takewhile(lambda plan: plan.exact and not plan.offload, plans)) or plans[:1]
+    likely = (p for p in cheap if outlook.fits(p) or (p.is_coarse and not outlook.is_risky(p)))
+    return next(likely, cheap[-1])

@@ -1,0 +1,107 @@
+"""The plans, in order of preference.
+
+Halving finds a plan that fits in few tries. The rungs between the halvings are for later steps,
+which climb back up until they pay only for the memory that is missing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+
+_SHARES = [round(2 ** (-rung / 8), 3) for rung in range(1, 25)]  # 8% apart, down to an eighth
+_FIRST_TO_RECOMPUTE = 0.25
+
+
+@dataclass(frozen=True)
+class Plan:
+    pieces: int = 1
+    recompute: bool = False
+    offload: bool = False
+    exact: bool = field(default=True, compare=False)
+    # The share of the activations that stays. None: equal pieces, and whole blocks recomputed.
+    keep: float | None = None
+
+    @cached_property
+    def share(self) -> float:
+        return self.keep or 1 / self.pieces
+
+    @cached_property
+    def by_blocks(self) -> bool:
+        return self.recompute and self.keep is None
+
+    @cached_property
+    def family(self) -> tuple[bool, ...]:
+        """Plans of one family differ only in their share, and so can be compared."""
+        return self.pieces > 1, self.recompute, self.offload, self.by_blocks
+
+    @cached_property
+    def is_coarse(self) -> bool:
+        """Whether it is tried while nothing is known to fit."""
+        return self.keep is None or (self.recompute and self.keep == _FIRST_TO_RECOMPUTE)
+
+    @cached_property
+    def name(self) -> str:
+        used = zip(("split", "recompute", "offload"), self.family, strict=False)
+        return "+".join(name for name, on in used if on) or "whole"
+
+    @property
+    def outline(self) -> tuple[str, int]:
+        """What the user is told of. A change of share alone is not worth a line."""
+        return self.name, self.pieces
+
+    def largest_piece(self, samples: int) -> int:
+        equal = -(-samples // self.pieces)
+        return max(int(samples * self.keep), equal) if self.keep and self.pieces > 1 else equal
+
+
+WHOLE = Plan()
+
+
+def piece_counts(samples: int, smallest: int, ceiling: int | None) -> tuple[int, ...]:
+    """Return the numbers of pieces worth trying, by halving. ``ceiling`` outranks ``smallest``."""
+    counts = [1 if ceiling is None else -(-samples // ceiling)]
+    while counts[-1] < samples // smallest:
+        counts.append(min(2 * counts[-1], samples // smallest))
+    return tuple(counts)
+
+
+@lru_cache(maxsize=64)
+def uneven_splits(samples: int, smallest: int) -> tuple[Plan, ...]:
+    """Return the splits whose last piece is the largest. Only the others are run twice."""
+    found: dict[int, Plan] = {}
+    for keep in (share for share in _SHARES if share > 0.25):
+        last = max(int(samples * keep), 1)
+        pieces = -(-samples // last)
+        is_halving = pieces in (2, 4) and last == -(-samples // pieces)
+        if pieces in (2, 3, 4) and not is_halving and (samples - last) // (pieces - 1) >= smallest:
+            found[last] = Plan(pieces, keep=keep)
+    return tuple(found.values())
+
+
+@lru_cache(maxsize=64)
+def ladder(
+    counts: tuple[int, ...],
+    uneven: tuple[Plan, ...] = (),
+    *,
+    exact: bool,
+    recompute: bool,
+    offload: bool,
+    selective: bool = False,
+) -> Sequence[Plan]:
+    """Return the plans in order of preference. ``exact`` says whether splitting is.
+
+    ``selective`` says whether single operations may be recomputed, and not just whole blocks.
+    """
+    first, last = counts[0], counts[-1]
+    fallback = last if exact else first
+    plans = [Plan(count) for count in counts if count <= fallback]
+    if exact and first == 1:
+        plans = sorted([*plans, *uneven], key=lambda plan: -plan.share)
+    if recompute and selective and fallback == 1:
+        plans += [Plan(recompute=True, keep=share) for share in _SHARES]
+    plans += [Plan(count, recompute) for count in counts if count >= fallback]
+    plans += [Plan(fallback, recompute and offload, offload), Plan(fallback, False, offload)]
+    # Offloading the whole batch needs no second copy of the gradients; offloading pieces needs
+    # the least room for any one operation.
+    plans += [Plan(first, False, offload), Plan(last, False, offload)] if offload else []
+    return tuple(dict.fromkeys(replace(plan, exact=exact or plan.pieces == 1) for plan in plans))

@@ -1,0 +1,142 @@
+"""Note, for each storage of a forward, the operation that would make its contents again.
+
+Whatever is not understood is simply noted as not replayable, and so stays in memory.
+"""
+
+import itertools
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from .. import _torch_private as private
+from .._ops.effects import effects_of, written_by
+from .._ops.evict import Saved
+from .._tree import tensors_in
+from .costs import cost_of, is_replayable
+from .values import Layout, Op, Operand, Value, copy_of
+
+_SMALL = 2**14  # bytes; what cannot be made again is copied up to this size
+
+
+@dataclass(eq=False)
+class Place:
+    """A storage, and what it holds now."""
+
+    value: Value
+    is_new: bool  # it was made by this forward
+    writes: int = 0
+    slots: list[weakref.ref[Saved]] = field(default_factory=list)
+
+    def hold(self, value: Value) -> None:
+        if self.value.slots is self.slots:
+            self.value.slots, value.slots = [], self.slots
+        self.value = value
+
+
+class Recording(private.DispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: weakref.WeakKeyDictionary[UntypedStorage, Place] = weakref.WeakKeyDictionary()
+        self._numbers = itertools.count()
+
+    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func.is_view:
+            return func(*args, **kwargs)
+        written = written_by(func, args, kwargs)
+        op = self._describe(func, args, kwargs, written)
+        for tensor in written:
+            self._before_write(tensor)
+        result = func(*args, **kwargs)
+        results = list(tensors_in(result))
+        if op is None or not all(map(is_plain, results)):
+            return result
+        op.cost = cost_of(func, args, results)
+        for tensor in results:
+            self._note_result(op, tensor, args)
+        return result
+
+    def place_of(self, tensor: Tensor) -> Place:
+        storage = tensor.untyped_storage()
+        place = self.places.get(storage)
+        if place is None:
+            place = self.places[storage] = Place(_unknown(tensor), is_new=False)
+        elif place.is_new and (private.version(tensor) > place.writes or not storage.resizable()):
+            # A foreign kernel has written to it, or NumPy can.
+            place.hold(_unknown(tensor))
+            place.is_new = False
+        return place
+
+    def _describe(self, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Op | None:
+        if (
+            not is_replayable(func)
+            or private.inside_function_forward()  # which may hand any buffer to a foreign kernel
+            or not all(map(is_plain, tensors_in(args)))
+            or next(tensors_in(kwargs), None) is not None
+        ):
+            return None
+        inputs: list[Value] = []
+        operands = self._operands(args, written, inputs)
+        number, dtype = next(self._numbers), torch.get_default_dtype()
+        return Op(number, func, operands, kwargs, inputs, 0, dtype, [])
+
+    def _operands(self, item: Any, written: list[Tensor], inputs: list[Value]) -> Any:
+        if isinstance(item, list | tuple):
+            return [self._operands(each, written, inputs) for each in item]
+        if not isinstance(item, Tensor):
+            return item
+        inputs.append(self._read(item))
+        return Operand(inputs[-1], Layout.of(item), any(item is each for each in written))
+
+    def _read(self, tensor: Tensor) -> Value:
+        value = self.place_of(tensor).value
+        if value.op is None and value.pin is None:
+            if isinstance(tensor, nn.Parameter) or private.is_view_of_parameter(tensor):
+                value.pin = Saved(tensor)
+            elif value.size <= _SMALL:
+                value.pin = Saved(copy_of(tensor.untyped_storage()))
+        return value
+
+    def _before_write(self, tensor: Tensor) -> None:
+        if private.storage_id(tensor) is None:
+            return
+        storage = tensor.untyped_storage()
+        if place := self.places.get(storage):
+            old = place.value
+            if old.pin is not None and old.pin.storage() is storage:
+                old.pin = Saved(copy_of(storage))
+            place.hold(_unknown(tensor))
+            place.writes += 1
+
+    def _note_result(self, op: Op, tensor: Tensor, args: tuple[Any, ...]) -> None:
+        storage, layout = tensor.untyped_storage(), Layout.of(tensor)
+        value = Value(storage.nbytes(), tensor.dtype, op)
+        op.outputs.append((weakref.ref(value), layout))
+        if (place := self.places.get(storage)) is None:
+            # Autograd saves a clone of what an in-place operation is about to overwrite.
+            is_twin = op.func is torch.ops.aten.clone.default and _is_same(
+                op.args[0], value, layout
+            )
+            self.places[storage] = Place(op.inputs[0] if is_twin else value, is_new=True)
+        elif tensor is args[0] and effects_of(op.func).in_place:
+            place.hold(value)
+
+
+def _is_same(source: Operand, copy: Value, layout: Layout) -> bool:
+    return source.layout == layout and source.value.size == copy.size and bool(source.value.op)
+
+
+def _unknown(tensor: Tensor) -> Value:
+    return Value(tensor.untyped_storage().nbytes(), tensor.dtype)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        and not (tensor.is_conj() or tensor.is_neg())
+        and private.storage_id(tensor) is not None
+    )
