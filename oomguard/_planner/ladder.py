@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 _SHARES = [round(2 ** (-rung / 8), 3) for rung in range(1, 25)]  # 8% apart, down to an eighth
-_FIRST_TO_RECOMPUTE = 0.25
+_COARSE_SHARES = (0.25, 0.125)  # of a recompute
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Plan:
     @cached_property
     def is_coarse(self) -> bool:
         """Whether it is tried while nothing is known to fit."""
-        return self.keep is None or (self.recompute and self.keep == _FIRST_TO_RECOMPUTE)
+        return self.keep is None or (self.recompute and self.keep in _COARSE_SHARES)
 
     @cached_property
     def name(self) -> str:
