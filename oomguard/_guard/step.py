@@ -154,7 +154,11 @@ class Step:
         for record, (plan, load) in self._calls.items():
             record.history.failed(plan, load, late=True)
 
+    def _is_trying(self) -> bool:
+        return any(record.history.is_trying for record in self._calls)
+
     def rescued(self, freed: int) -> None:
+        provoked = self._is_trying()
         if freed:
             self.blame_calls()
         if self._rescue_reported:
@@ -167,7 +171,8 @@ class Step:
         )
         # The plan that follows gets a line of its own, so a model's first rescue is enough.
         log = not self._calls or any("rescued" not in record.announced for record in self._calls)
-        for record in self._calls:
+        log &= not provoked  # and the end of a trial is no news
+        for record in self._calls if log else ():
             record.announced.add("rescued")
         message = f"out of memory in {self.where()}; {done} and retried the operation (exact)."
         self.report("recovered", message, log=log, where=self.place, plan="retry")
@@ -217,6 +222,8 @@ class Step:
             self.blame_calls()
             details.append("A compiled backward keeps its tensors where they cannot be moved.")
             fixes.append("Later steps will use a smaller plan. To begin with one, set micro_batch.")
+        elif self._is_trying():
+            self.blame_calls()
         if self.graphs.no_room:
             details.append(f"Saved tensors could not be offloaded: {self.graphs.no_room}.")
         if self._waited:

@@ -110,13 +110,14 @@ def test_a_rare_long_batch_does_not_slow_the_short_ones():
     assert_same(found[1], expected[1])
 
 
-def test_one_block_around_the_whole_loop_learns_and_grows_too():
+def test_one_block_around_the_whole_loop_learns_and_grows_too(caplog):
     training, size = Training(guard=nullcontext), need(512)
-    with oomguard():
+    with oomguard(), caplog.at_level(logging.WARNING, "oomguard"):
         with room(size * 0.6 + 32_000):
             for _ in range(5):
                 training.step(512)
         for _ in range(40):
             training.step(512)
-    assert [event.kind for event in events()] == ["recovered", "grew"]
-    assert events()[1].step - events()[0].step > 20
+    *recoveries, last = events()
+    assert {event.kind for event in recoveries} == {"recovered"} and len(caplog.records) == 2
+    assert (last.kind, last.plan) == ("grew", "whole") and last.step - recoveries[-1].step > 20
