@@ -107,8 +107,8 @@ class OOMGuard(_Callback):  # type: ignore[misc]
         return {"version": stored.VERSION, "recoveries": self._recoveries, "plans": plans}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if stored.is_readable(state_dict):
-            self._recoveries, self._inherited = state_dict["recoveries"], state_dict["plans"]
+        if state := stored.migrated(state_dict):
+            self._recoveries, self._inherited = state["recoveries"], state["plans"]
 
     def _hand_over_plans(self) -> None:
         if self._inherited and self._module is not None:

@@ -5,52 +5,84 @@ from typing import Any
 
 from torch import nn
 
-from .._planner.history import Failed, Learned
+from .._planner.history import Failed, Fitted, Learned
 from .._planner.ladder import Plan
+from .._planner.sizes import Sizes
 from .records import Inherited, known, peek
 
-VERSION = 1
+VERSION = 2
+Entry = dict[str, Any]
 
 
-def export_plans(root: nn.Module) -> list[dict[str, Any]]:
-    """Return what is known not to fit, for ``root`` and the models inside it."""
+def export_plans(root: nn.Module) -> list[Entry]:
+    """Return what was learned under pressure, for ``root`` and the models inside it."""
     entries = []
     for name, module in root.named_modules():
         if (model := peek(module)) is None:
             continue
         live = {r.name: Inherited(r.history.learned, r.room) for r in model.records.values()}
         for kind, (learned, room) in (model.inherited | live).items():
-            if failed := [_plain(each) for each in learned.failures if each.plan.keep is None]:
-                entries.append({"module": name, "kind": kind, "room": room, "failed": failed})
+            if learned.failures:
+                entries.append({"module": name, "kind": kind, "room": room} | _plain(learned))
     return entries
 
 
-def import_plans(root: nn.Module, entries: list[dict[str, Any]]) -> None:
+def import_plans(root: nn.Module, entries: list[Entry]) -> None:
     """Keep ``entries`` for when their models are first called with that kind of input."""
     modules = dict(root.named_modules())
     for entry in entries:
         if entry["module"] in modules:
-            failures = [
-                Failed(Plan(f["pieces"], f["recompute"], f["offload"]), f["load"], f["late"])
-                for f in entry["failed"]
-            ]
-            known(modules[entry["module"]]).inherited[entry["kind"]] = Inherited(
-                Learned(failures), entry["room"]
-            )
+            inherited = Inherited(_learned(entry), entry["room"])
+            known(modules[entry["module"]]).inherited[entry["kind"]] = inherited
 
 
-def is_readable(state: dict[str, Any]) -> bool:
-    """Say whether this release knows the format, and warn if it does not."""
-    if state.get("version") != VERSION:
-        warnings.warn(
-            f"oomguard: this checkpoint's plans are in format {state.get('version')!a}, and this "
-            f"release reads format {VERSION}. They will be learned again.",
-            stacklevel=2,
-        )
-    return state.get("version") == VERSION
+def migrated(state: dict[str, Any]) -> dict[str, Any] | None:
+    """Return ``state`` in today's format. Warn and return None if this release cannot read it."""
+    if state.get("version") == 1:
+        plans = [
+            entry
+            | {"failed": [f | {"keep": None, "least": -(-f["load"] // 2)} for f in entry["failed"]]}
+            | {"fitted": [], "sizes": [], "reach": None}
+            for entry in state["plans"]
+        ]
+        state = state | {"version": 2, "plans": plans}
+    if state.get("version") == VERSION:
+        return state
+    warnings.warn(
+        f"oomguard: this checkpoint's plans are in format {state.get('version')!a}, and this "
+        f"release reads formats up to {VERSION}. They will be learned again.",
+        stacklevel=2,
+    )
+    return None
 
 
-def _plain(failure: Failed) -> dict[str, Any]:
-    plan = failure.plan
+def _plain(learned: Learned) -> Entry:
+    return {
+        "failed": [
+            _run(f.plan, f.load) | {"late": f.late, "least": f.least} for f in learned.failures
+        ],
+        "fitted": [_run(*fit) for fit in learned.fits],
+        "sizes": [list(point) for point in learned.sizes.points],
+        "reach": learned.reach,
+    }
+
+
+def _run(plan: Plan, load: int) -> Entry:
     method = {"pieces": plan.pieces, "recompute": plan.recompute, "offload": plan.offload}
-    return method | {"load": failure.load, "late": failure.late}
+    return method | {"keep": plan.keep, "load": load}
+
+
+def _learned(entry: Entry) -> Learned:
+    return Learned(
+        [
+            Failed(_plan(each), each["load"], each["late"], each["least"])
+            for each in entry["failed"]
+        ],
+        [Fitted(_plan(each), each["load"]) for each in entry["fitted"]],
+        Sizes([(load, size) for load, size in entry["sizes"]]),
+        entry["reach"],
+    )
+
+
+def _plan(run: Entry) -> Plan:
+    return Plan(run["pieces"], run["recompute"], run["offload"], keep=run["keep"])

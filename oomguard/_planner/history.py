@@ -30,6 +30,7 @@ class Failed(NamedTuple):
     plan: Plan
     load: int
     late: bool  # the forward fitted, and memory ran out afterwards
+    least: int  # the smallest load that it says anything about
 
 
 class _Trial(NamedTuple):
@@ -57,8 +58,7 @@ class _Outlook:
 
         size = learned.sizes.estimate
         self.size, self._load = size(load), load
-        # A far smaller input may differ in more than its size.
-        near = (each for each in learned.failures if 2 * load >= each.load)
+        near = (each for each in learned.failures if load >= each.least)
         self._failures = [(each, scaled(each.plan, each.load)) for each in near]
         self._fits = {fit.plan.family: scaled(*fit) for fit in learned.fits}
         self._bearing: dict[tuple[bool, ...], list[tuple[Failed, float]]] = {}
@@ -111,8 +111,14 @@ class History:
         self._trial = self._running = None
         grown = None
         if trial and trial.grows_from:
+            # Outputs and single operations grow with the input, whatever the share. So a failure
+            # on a larger input still stands for that.
             disproved = _Outlook(learned, trial.load).against(trial.plan)
-            learned.failures = [each for each in learned.failures if each not in disproved]
+            learned.failures = [
+                each._replace(least=trial.load + 1) if each in disproved else each
+                for each in learned.failures
+                if each not in disproved or each.load > trial.load
+            ]
             learned.reach = None
             if not learned.failures:
                 self._patience, learned.fits = _FIRST_PATIENCE, []
@@ -164,7 +170,8 @@ class History:
         if _Outlook(learned, load).fits(plan):  # so memory has shrunk, by who knows how much
             learned.fits = [fit for fit in learned.fits if fit.plan.family != plan.family]
         kept = [each for each in learned.failures if (each.plan, each.load) != (plan, load)]
-        learned.failures = [*kept, Failed(plan, load, late)][-_MOST_FAILURES:]
+        least = -(-load // 2)  # a far smaller input may differ in more than its size
+        learned.failures = [*kept, Failed(plan, load, late, least)][-_MOST_FAILURES:]
 
     @staticmethod
     def _growth(plans: Sequence[Plan], plan: Plan, load: int) -> _Trial | None:

@@ -184,17 +184,23 @@ def test_the_other_stages(stage):
 
 
 def test_the_logger_gets_the_micro_batch_and_the_recoveries():
-    _, _, trainer = fit(classifier, 0.4 * fit(classifier)[1], [OOMGuard()])
+    size, refusals = 0.4 * fit(classifier)[1], card.refusals
+    _, _, trainer = fit(classifier, size, [OOMGuard()])
     rows = [row for row in trainer.logger.rows if "oomguard/recoveries" in row]
     assert [row["step"] for row in rows] == list(range(6))
-    assert (rows[-1]["oomguard/micro_batch"], rows[-1]["oomguard/recoveries"]) == (128, 1)
+    assert (rows[0]["oomguard/micro_batch"], rows[0]["oomguard/recoveries"]) == (128, 1)
+    assert 128 < rows[-1]["oomguard/micro_batch"] < 0.4 * 512
+    recoveries = [event for event in events() if event.kind == "recovered"]
+    assert rows[-1]["oomguard/recoveries"] == len(recoveries) <= card.refusals - refusals
 
 
 def test_plans_travel_in_the_checkpoint_and_still_grow_back(tmp_path):
     size = 0.4 * fit(classifier)[1]
-    fit(classifier, size, [OOMGuard()])[2].save_checkpoint(tmp_path / "saved.ckpt")
+    trainer = fit(classifier, size, [OOMGuard()], max_epochs=3)[2]
+    trainer.save_checkpoint(tmp_path / "saved.ckpt")
+    settled = [row for row in trainer.logger.rows if "oomguard/micro_batch" in row][-1]
     state = torch.load(tmp_path / "saved.ckpt", weights_only=True)["callbacks"]["OOMGuard"]
-    assert json.loads(json.dumps(state)) == state and state["version"] == 1
+    assert json.loads(json.dumps(state)) == state and state["version"] == 2
 
     refusals, seen = card.refusals, []
     fit(
@@ -202,22 +208,39 @@ def test_plans_travel_in_the_checkpoint_and_still_grow_back(tmp_path):
         size,
         [OOMGuard(on_event=seen.append)],
         checkpoint=tmp_path / "saved.ckpt",
-        max_epochs=3,
+        max_epochs=4,
     )
-    assert card.refusals == refusals and [event.micro_batch for event in seen] == [128]
-    fit(classifier, None, [OOMGuard()], checkpoint=tmp_path / "saved.ckpt", max_epochs=13)
+    assert card.refusals == refusals
+    assert [event.micro_batch for event in seen] == [settled["oomguard/micro_batch"]]
+    fit(classifier, None, [OOMGuard()], checkpoint=tmp_path / "saved.ckpt", max_epochs=15)
     assert (events()[-1].kind, events()[-1].plan) == ("grew", "whole")
 
 
+def _stored(version):
+    return json.loads((Path(__file__).parent / f"callback_state_{version}.json").read_text())
+
+
 def test_format_1_opens_whole():
-    state = json.loads((Path(__file__).parent / "callback_state_1.json").read_text())
-    callback = OOMGuard()
-    callback.load_state_dict(state)
-    assert callback.state_dict() == state
+    callback, (old,) = OOMGuard(), _stored(1)["plans"]
+    callback.load_state_dict(_stored(1))
+    failed = [each | {"keep": None, "least": 2048} for each in old["failed"]]
+    new = old | {"failed": failed, "fitted": [], "sizes": [], "reach": None}
+    assert callback.state_dict() == {"version": 2, "recoveries": 1, "plans": [new]}
     refusals = card.refusals
     fit(classifier, None, [callback], max_epochs=1)
     assert card.refusals == refusals and events()[0].micro_batch == 128
-    assert callback.state_dict()["plans"] == state["plans"]
+    assert callback.state_dict()["plans"][0]["failed"] == failed
+
+
+def test_format_2_opens_whole():
+    callback = OOMGuard()
+    callback.load_state_dict(_stored(2))
+    assert callback.state_dict() == _stored(2)
+    refusals = card.refusals
+    fit(classifier, None, [callback], max_epochs=1)
+    assert card.refusals == refusals and [event.micro_batch for event in events()] == [165]
+    (found,), (expected,) = callback.state_dict()["plans"], _stored(2)["plans"]
+    assert found | {"sizes": None} == expected | {"sizes": None}  # those are measured again
 
 
 def test_a_later_format_is_set_aside_with_a_warning():
