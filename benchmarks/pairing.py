@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from . import card
 
 Timed = Callable[[], float]  # makes one step and returns its seconds
+Row = tuple[object, ...]
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,10 @@ def paired(base: Timed, *others: Timed, rounds: int) -> list[Ratio]:
     for index in range(rounds):
         for step, found in list(zip(steps, times, strict=True))[:: -1 if index % 2 else 1]:
             found.append(step())
-    return [_median([a / b for a, b in zip(each, times[0], strict=True)]) for each in times[1:]]
+    return [median([a / b for a, b in zip(each, times[0], strict=True)]) for each in times[1:]]
 
 
-def _median(ratios: list[float]) -> Ratio:
+def median(ratios: list[float]) -> Ratio:
     """Return the median with its 95% interval, from the order statistics."""
     ratios = sorted(ratios)
     outer = max(math.floor((len(ratios) - 1.96 * math.sqrt(len(ratios))) / 2) - 1, 0)

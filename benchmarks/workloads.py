@@ -1,5 +1,6 @@
 """The models, with random weights and random batches. A GPU gets larger batches."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -50,19 +51,21 @@ def resnet_group_norm() -> Workload:
     return resnet(partial(nn.GroupNorm, 8))
 
 
-def gpt2() -> Workload:
+def gpt2(*, tiny: bool = False) -> Workload:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     width, layers, samples, length = (512, 8, 32, 512) if ON_GPU else (128, 4, 16, 128)
+    width, samples = (width // 4, samples // 2) if tiny and not ON_GPU else (width, samples)
     dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    words = 128 if tiny else 512
     sizes = {"n_positions": length, "n_embd": width, "n_layer": layers, "n_head": 4}
     ends = {"bos_token_id": 0, "eos_token_id": 0}
-    config = GPT2Config(vocab_size=512, use_cache=False, **sizes, **dropouts, **ends)
+    config = GPT2Config(vocab_size=words, use_cache=False, **sizes, **dropouts, **ends)
 
     def loss(model: nn.Module, tokens: Tensor) -> Tensor:
         return F.cross_entropy(model(tokens).logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
 
-    tokens = torch.randint(512, (samples, length))
+    tokens = torch.randint(words, (samples, length))
     return Workload(GPT2LMHeadModel(config), (tokens,), loss, partial(torch.optim.AdamW, lr=1e-4))
 
 
@@ -78,6 +81,7 @@ def yolov5s() -> Workload:
     from yolov5.models.yolo import Model
     from yolov5.utils.loss import ComputeLoss
 
+    logging.getLogger("yolov5").setLevel(logging.ERROR)
     home = Path(yolov5.__file__).parent
     model = Model(home / "models/yolov5s.yaml", nc=3).to(DEVICE)
     model.hyp = yaml.safe_load((home / "data/hyps/hyp.scratch-low.yaml").read_text())
@@ -122,3 +126,14 @@ def resnet20(norm: Callable[[int], nn.Module] = nn.BatchNorm2d) -> Workload:
     samples = 4096 if ON_GPU else 64
     batch = torch.randn(samples, 3, 32, 32), torch.randint(10, (samples,))
     return Workload(model, batch, _classify)
+
+
+def resnet20_group_norm() -> Workload:
+    return resnet20(partial(nn.GroupNorm, 4))
+
+
+def convolutions_1d() -> Workload:
+    units = ((nn.Conv1d(16, 16, 3, padding=1), nn.BatchNorm1d(16), nn.ReLU()) for _ in range(12))
+    shape = (512, 16, 4096) if ON_GPU else (16, 16, 256)
+    model = nn.Sequential(*(layer for unit in units for layer in unit))
+    return Workload(model, (torch.randn(shape), torch.randn(shape)), _regress)

@@ -1,4 +1,4 @@
-"""Recomputing single operations gives the very bits of the plain step, whatever the forward does."""
+"""Recomputing single operations gives the bits of the plain step, whatever the forward does."""
 
 import random
 from collections import Counter

@@ -1,0 +1,53 @@
+"""What the guard costs when memory does not run out."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import oomguard
+
+from . import workloads
+from .pairing import Row, paired
+from .training import Training, settled
+
+_IDLE = {
+    "ResNet-18": (workloads.resnet, 60),
+    "YOLOv5s": (workloads.yolov5s, 50),
+    "GPT-2": (workloads.gpt2, 200),
+    "100 tiny layers": (workloads.tiny_layers, 1000),
+}
+_SPLITTABLE = {
+    "ResNet-18, GroupNorm": (workloads.resnet_group_norm, 30),
+    "GPT-2": (workloads.gpt2, 100),
+}
+
+
+def idle() -> Iterator[Row]:
+    """model | plain step, ms | calm block over the plain step"""
+    for name, (make, rounds) in _IDLE.items():
+        training = Training(make)
+        plain, guarded = training.timed(training.plain), settled(training.timed(training.guarded))
+        yield name, f"{1000 * plain():.0f}", *paired(plain, guarded, rounds=rounds)
+    training = Training(workloads.tiny_layers)
+
+    def installed() -> float:
+        oomguard.install()
+        try:
+            return plain()
+        finally:
+            oomguard.uninstall()
+
+    plain = training.timed(training.plain)
+    yield "100 tiny layers, install()", "", *paired(plain, settled(installed), rounds=300)
+
+
+def accumulation() -> Iterator[Row]:
+    """model | accumulate over hand-written, 4 pieces | block over the same"""
+    for name, (make, rounds) in _SPLITTABLE.items():
+        training = Training(make)
+        size = len(training.batch[0]) // 4
+        ways = (
+            partial(training.by_hand, size),
+            partial(training.accumulated, micro_batch=size),
+            partial(training.guarded, micro_batch=size),
+        )
+        yield name, *paired(*(settled(training.timed(way), 3) for way in ways), rounds=rounds)
