@@ -65,7 +65,7 @@ def piece_counts(samples: int, smallest: int, ceiling: int | None) -> tuple[int,
     return tuple(counts)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=8)
 def uneven_splits(samples: int, smallest: int) -> tuple[Plan, ...]:
     """Return the splits whose last piece is the largest. Only the others are run twice."""
     found: dict[int, Plan] = {}
@@ -78,7 +78,7 @@ def uneven_splits(samples: int, smallest: int) -> tuple[Plan, ...]:
     return tuple(found.values())
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=8)
 def ladder(
     counts: tuple[int, ...],
     uneven: tuple[Plan, ...] = (),

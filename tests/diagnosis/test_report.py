@@ -46,6 +46,7 @@ def test_a_report_after_a_kill(tmp_path, monkeypatch, capsys):
         ["whole", "all", "yes"],
         ["split", "128", "yes"],
         ["split", "64", "yes"],
+        ["split", "90", "yes"],
         ["split", "64", "NO"],
         ["split", "32", "yes"],
     ]
