@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _device
+from . import _torch_private as private
 from ._ambient import Random
 from ._batches import obvious_layout, partition
 from ._contents import Edits
@@ -19,7 +20,7 @@ from ._guard.block import oomguard
 from ._guard.records import kind_of, remember
 from ._guard.recovery import Recovery
 from ._guard.step import Step, describe
-from ._guard.threads import Hold
+from ._guard.threads import current_step
 from ._ops.evict import walk
 from ._options import checked
 from ._planner.history import History
@@ -54,7 +55,7 @@ def accumulate(
     Returns:
         The whole batch's loss, detached.
     """
-    settings = checked(options)
+    checked(options)
     for name, function in (("loss_fn", loss_fn), ("weight", loss_fn if weight is None else weight)):
         if not callable(function):
             raise TypeError(
@@ -64,8 +65,8 @@ def accumulate(
         raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
     if not batch:
         raise TypeError("accumulate() needs the batch: accumulate(loss_fn, inputs, targets)")
-    with oomguard(**options), closing(Hold(settings)) as hold:
-        return _Accumulation(hold.step, loss_fn, flatten((batch, {})), scaler, weight).run()
+    with oomguard(**options):
+        return _Accumulation(current_step(), loss_fn, flatten((batch, {})), scaler, weight).run()
 
 
 @dataclass
@@ -98,9 +99,10 @@ class _Piece:
         self._edits = Edits(())
 
     def before_backward(self, loss: Tensor) -> None:
-        leaves = [node.variable for node in walk([loss.grad_fn]) if hasattr(node, "variable")]
-        self._bare = [leaf for leaf in leaves if leaf.grad is None]
-        self._edits = Edits((*leaves, *(leaf.grad for leaf in leaves if leaf.grad is not None)))
+        with private.without_function_modes():
+            leaves = [node.variable for node in walk([loss.grad_fn]) if hasattr(node, "variable")]
+            self._bare = [leaf for leaf in leaves if leaf.grad is None]
+            self._edits = Edits((*leaves, *(leaf.grad for leaf in leaves if leaf.grad is not None)))
 
     def can_be_undone(self) -> bool:
         return self.repeatable and not self._edits.seen()

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
+from itertools import chain
 from operator import is_
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -117,6 +118,12 @@ def _holds_tensor(value: Any) -> bool:
     return next(tensors_in(value), None) is not None
 
 
+def _are_same(now: list[dict[Any, Any]], before: list[dict[Any, Any]]) -> bool:
+    """Compare many dicts at once, their values by identity."""
+    values = (chain.from_iterable(map(dict.values, tables)) for tables in (now, before))
+    return [*map(list, now)] == [*map(list, before)] and all(map(is_, *values))
+
+
 class Snapshot:
     """The state of some modules at one moment, and of any ``others`` that hold state."""
 
@@ -147,8 +154,9 @@ class Snapshot:
 
     def restore(self, *, everything: bool = False) -> None:
         """Go back to this moment. ``everything`` rewinds the user's counters and logs as well."""
+        tables = self._others if _are_same(self._own, self._own_before) else self._tables
         with private.unobserved():
-            for holder in (*self._tables, *self._lists):
+            for holder in (*tables, *self._lists):
                 holder.restore(everything)  # type: ignore[attr-defined]
             for contents in self._contents:
                 contents.restore()
@@ -159,7 +167,8 @@ class Snapshot:
     def again(self) -> Iterator[None]:
         """Go back to this moment for a while, and then return to the present."""
         present = Snapshot(())
-        present._others = [table.retaken() for table in self._tables]
+        present._own, present._own_before = self._own, [table.copy() for table in self._own]
+        present._others = [table.retaken() for table in self._others]
         present._lists = [_Items(each.items) for each in self._lists]
         present._contents = copy_all([t for t in self._small if not t.requires_grad])
         present._add_all((source for source, _ in self._generators), 1, False)

@@ -15,7 +15,7 @@ from .._plans.call import Call
 from .._tree import tensors_in
 from .records import Record, remember
 
-_CALM = 50  # steps that a model has to run whole first
+_CALM = 50  # steps that a model has to run without a failure first
 _MOST_RISES = 16
 
 
@@ -24,14 +24,14 @@ class Arming:
 
     def __init__(self) -> None:
         self._devices: set[torch.device] = set()
-        self._route: list[int] = []  # the calls since the last backward
+        self._route: list[tuple[int, int]] = []  # the calls since the last backward
         self._load = 0
         self._last: tuple[Record, weakref.ref[Tensor]] | None = None
         self.roomy_for: Record | None = None  # set when the last backward had room to spare
 
-    def add(self, record: Record, call: Call) -> None:
+    def add(self, record: Record, call: Call, pieces: int) -> None:
         self._devices |= call.devices
-        self._route = [*self._route[-7:], id(record)]
+        self._route = [*self._route[-7:], (id(record), pieces)]
         self._load += call.load
         self._last = record, weakref.ref((call.weights.trainable or call.weights.all)[0])
 

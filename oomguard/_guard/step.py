@@ -135,7 +135,7 @@ class Step:
     def add_call(self, record: Record, plan: Plan, call: Call) -> None:
         """Note a call whose graph now takes up memory."""
         remember(self._calls, record, (plan, call.load), _MOST_CALLS)
-        self.arming.add(record, call)
+        self.arming.add(record, call, plan.pieces)
 
     def is_armed(self) -> bool:
         """Say whether operations that only a dispatch mode can see are worth its cost."""

@@ -69,6 +69,12 @@ class Hold:
             self.step.end()
 
 
+def current_step() -> Step:
+    """Return this thread's step. Legal only under a hold."""
+    assert _local.guard is not None
+    return _local.guard.step
+
+
 @contextmanager
 def suspended() -> Iterator[None]:
     """Run a block with no guard, for code that has to meet its own out-of-memory errors."""

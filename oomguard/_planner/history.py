@@ -91,7 +91,7 @@ class History:
     """What is known of one model on one kind of input."""
 
     learned: Learned = field(default_factory=Learned)
-    calm: int = 0  # steps in a row that ran whole on an input no larger than an earlier one
+    calm: int = 0  # steps in a row under no pressure, on an input no larger than an earlier one
     _largest: int = 0
     _patience: int = _FIRST_PATIENCE
     _waited: int = 0
@@ -143,7 +143,8 @@ class History:
 
         Never returns a plan in ``tried``, so recovery always ends.
         """
-        self.calm = 0
+        if self.learned.failures:
+            self.calm = 0
         outlook = _Outlook(self.learned, load)
         first = _first_open(plans, outlook)
         left = [plan for plan in plans[first:] if plan not in tried]
