@@ -19,8 +19,9 @@ from ._errors import Failure, failure_of
 from ._guard.block import oomguard
 from ._guard.records import kind_of, remember
 from ._guard.recovery import Recovery
-from ._guard.step import Step, describe
+from ._guard.step import Step
 from ._guard.threads import current_step
+from ._guard.wording import describe
 from ._ops.evict import walk
 from ._options import checked
 from ._planner.history import History
@@ -161,7 +162,8 @@ class _Accumulation:
             torch.autograd.backward([self._originals[path] for path in found], [*found.values()])
         self._announce()
         if self._plan != WHOLE:
-            step.cut_outside(replace(self._plan, exact=self._approximate is None), self._samples)
+            plan = replace(self._plan, exact=self._approximate is None)
+            step.summary.cut_outside(plan, self._samples)
         if not losses:
             return torch.zeros((), device=next(iter(self._devices), None))
         return sum(losses[1:], losses[0])

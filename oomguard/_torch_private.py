@@ -182,7 +182,7 @@ def aliases(tensors: list[Tensor]) -> list[Tensor]:
 
 def storage_id(tensor: Tensor) -> int | None:
     """Return what tensors on one storage have in common, or None for a tensor without one."""
-    return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else None
+    return id_of(tensor.untyped_storage()) if torch._C._has_storage(tensor) else None
 
 
 def id_of(storage: torch.UntypedStorage) -> int:

@@ -91,7 +91,7 @@ class OOMGuard(_Callback):  # type: ignore[misc]
     on_train_epoch_end = on_exception = teardown = _end
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        size = self._hold.step.micro_batch if self._hold else None
+        size = self._hold.step.summary.micro_batch if self._hold else None
         self._end()
         values = {"oomguard/recoveries": float(self._recoveries)}
         values |= {"oomguard/micro_batch": float(size)} if size else {}

@@ -21,7 +21,8 @@ from .._sizes import format_size
 from .._tree import flatten
 from .records import record_for, settings_of
 from .rerun import Rerun, Spoiled
-from .step import Step, describe
+from .step import Step
+from .wording import describe
 
 
 class Recovery:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from .. import _device, _events, _journal, _ranks
+from .. import _device, _events, _ranks
 from .. import _torch_private as private
 from .._diagnosis import Facts, diagnose
 from .._errors import (
@@ -31,10 +31,11 @@ from .._sizes import format_size
 from .arming import Arming
 from .facts import gather
 from .records import Record, first_time, remember
+from .summary import Summary
+from .wording import FORBID, fields_of
 
 _MOST_CALLS = 256
 _POLL = 0.25  # seconds
-_FORBID = "exact=True forbids this."
 _numbers = itertools.count(1)
 _rounds = itertools.count()
 _optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -64,14 +65,13 @@ class Step:
         self.attempting = False  # a failure now is answered with another plan
         self._calls: dict[Record, tuple[Plan, int]] = {}
         self.arming = Arming()
-        self._summary: dict[str, Any] = {}
         self._begin()
 
     def _begin(self) -> None:
-        self._began = time.perf_counter()
         self._models: dict[Record, weakref.ref[nn.Module]] = {}
         self._has_graph = False
         self.number = next(_numbers)
+        self.summary = Summary(self.number)
         self.round = next(_rounds)  # a round ends with each backward
         self.optimizer_stepped = False
         self._backward_ran = False
@@ -84,35 +84,13 @@ class Step:
         """Note that a model call begins, which may begin a step: a block can hold a whole loop."""
         validating = record in self._models and not self._has_graph
         if self.optimizer_stepped or validating:
-            self.end()
+            self.summary.write()
             self._begin()
         remember(self._models, record, weakref.ref(call.model), _MOST_CALLS)
         self._has_graph |= call.has_graph
 
     def ran(self, call: Call, plan: Plan, samples: int | None) -> None:
-        """Sum up the step by its first call, unless a later one needed more."""
-        need = (plan != WHOLE) + (not plan.exact)
-        if not self._summary or need > self._summary["need"]:
-            self._summary |= {"need": need, "training": self._has_graph, **_fields(plan, samples)}
-        if _journal.is_on():
-            held = max(_device.allocated(call.devices) or 0, self._summary.get("memory") or 0)
-            self._summary |= {"memory": held or None, "room": _device.room(call.devices)}
-
-    def cut_outside(self, plan: Plan, samples: int) -> None:
-        """Sum up the step by how an observer cut its batch."""
-        self._summary |= {"need": 1, **_fields(plan, samples)}
-
-    @property
-    def micro_batch(self) -> int | None:
-        return self._summary.get("micro_batch")
-
-    def end(self) -> None:
-        summary, self._summary = self._summary, {}
-        if "memory" in summary:
-            del summary["need"]
-            seconds = round(time.perf_counter() - self._began, 6)
-            stamp = {"kind": "step", "step": self.number, "rank": _ranks.rank(), "seconds": seconds}
-            _journal.write(stamp | summary)
+        self.summary.add_call(call, plan, samples, training=self._has_graph)
 
     @contextmanager
     def during(self, phase: str) -> Iterator[None]:
@@ -265,38 +243,22 @@ class Step:
         _events.totals.approximate_steps += not self._approximate
         self._approximate = True
         if first_time(call.model, reason):
-            message = f"oomguard: running {running} is approximate: {call.name} {reason}. {_FORBID}"
+            message = f"oomguard: running {running} is approximate: {call.name} {reason}. {FORBID}"
             warnings.warn(ApproximateStepWarning(message), stacklevel=user_frame()[0])
 
     def news(self, running: str, failure: Failure | None, approximate: str | None) -> str:
         """Word a change of plan: what failed, what happens now, and whether it is exact."""
         cause = f"out of memory in {self.where()}; " if failure else ""
-        verdict = f". APPROXIMATE: {approximate}. {_FORBID}" if approximate else " (exact)."
+        verdict = f". APPROXIMATE: {approximate}. {FORBID}" if approximate else " (exact)."
         return f"{cause}running {running}{verdict}"
 
     def report_plan(
         self, kind: str, message: str, plan: Plan, samples: int | None, **fields: Any
     ) -> None:
-        self.report(kind, message, **fields, **_fields(plan, samples))
+        self.report(kind, message, **fields, **fields_of(plan, samples))
 
     def report(self, kind: Any, message: str, *, log: bool = True, **fields: Any) -> None:
         event = _events.Event(kind, self.number, message, rank=_ranks.rank(), **fields)
         _events.record(event, log=log)
         if self.options.on_event is not None:
             self.options.on_event(event)
-
-
-def _fields(plan: Plan, samples: int | None) -> dict[str, Any]:
-    size = samples and plan.largest_piece(samples)
-    return {"plan": plan.name, "exact": plan.exact, "batch": samples, "micro_batch": size}
-
-
-def describe(plan: Plan, samples: int | None) -> str:
-    """Say what a plan does, in words that can follow "running"."""
-    text = "the whole batch"
-    if plan.pieces > 1 and samples:
-        size = plan.largest_piece(samples)
-        uneven = size * plan.pieces > samples
-        text = f"{samples} samples as {plan.pieces} x {'up to ' * uneven}{size}"
-    extras = " and ".join(["recomputing"] * plan.recompute + ["offloading"] * plan.offload)
-    return f"{text}, {extras} activations" if extras else text

@@ -66,7 +66,7 @@ class Hold:
             guard.switch_off()
             _local.guard = None
         if not guard.holds:
-            self.step.end()
+            self.step.summary.write()
 
 
 def current_step() -> Step:

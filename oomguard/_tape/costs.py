@@ -10,8 +10,9 @@ from .._tree import tensors_in
 
 # Besides the pointwise operators. Each fills all of its results, from its arguments alone.
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
+BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 _OTHERS = {
-    *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_native_batch_norm_legit"),
+    *BATCH_NORMS,
     *("native_layer_norm", "native_group_norm", "_softmax", "_safe_softmax", "_log_softmax"),
     *("relu", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish", "hardsigmoid", "hardtanh"),
     *("softplus", "glu", "_prelu_kernel", "threshold", "mean", "sum", "linalg_vector_norm"),
@@ -22,6 +23,7 @@ _OTHERS = {
 _MULTIPLICATIONS_PER_BYTE = 10  # that a device makes in the time it takes to move a byte
 
 
+@lru_cache(maxsize=4096)
 def name_of(func: Any) -> str:
     return str(func.overloadpacket.__name__).removesuffix("_")
 

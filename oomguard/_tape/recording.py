@@ -15,7 +15,7 @@ from .. import _torch_private as private
 from .._ops.effects import effects_of, written_by
 from .._ops.evict import Saved
 from .._tree import tensors_in
-from .costs import cost_of, is_replayable
+from .costs import BATCH_NORMS, cost_of, is_replayable, name_of
 from .values import Layout, Op, Operand, Value, copy_of
 
 _SMALL = 2**14  # bytes; what cannot be made again is copied up to this size
@@ -46,7 +46,7 @@ class Recording(private.DispatchMode):
         if func.is_view:
             return func(*args, **kwargs)
         written = written_by(func, args, kwargs)
-        op = self._describe(func, args, kwargs, written)
+        op = self._describe(func, _without_statistics(func, args), kwargs, written)
         for tensor in written:
             self._before_write(tensor)
         result = func(*args, **kwargs)
@@ -70,10 +70,12 @@ class Recording(private.DispatchMode):
         return place
 
     def _describe(self, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Op | None:
+        tensors = list(tensors_in(args))
         if (
             not is_replayable(func)
+            or not any(tensor.dim() for tensor in tensors)  # a counter, which is cheaper to copy
             or private.inside_function_forward()  # which may hand any buffer to a foreign kernel
-            or not all(map(is_plain, tensors_in(args)))
+            or not all(map(is_plain, tensors))
             or next(tensors_in(kwargs), None) is not None
         ):
             return None
@@ -93,7 +95,7 @@ class Recording(private.DispatchMode):
     def _read(self, tensor: Tensor) -> Value:
         value = self.place_of(tensor).value
         if value.op is None and value.pin is None:
-            if isinstance(tensor, nn.Parameter) or private.is_view_of_parameter(tensor):
+            if is_weight(tensor):
                 value.pin = Saved(tensor)
             elif value.size <= _SMALL:
                 value.pin = Saved(copy_of(tensor.untyped_storage()))
@@ -124,12 +126,26 @@ class Recording(private.DispatchMode):
             place.hold(value)
 
 
+def _without_statistics(func: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A training BatchNorm gives the same result without its running statistics."""
+    return (*args[:3], None, None, *args[5:]) if name_of(func) in BATCH_NORMS and args[5] else args
+
+
 def _is_same(source: Operand, copy: Value, layout: Layout) -> bool:
     return source.layout == layout and source.value.size == copy.size and bool(source.value.op)
 
 
 def _unknown(tensor: Tensor) -> Value:
     return Value(tensor.untyped_storage().nbytes(), tensor.dtype)
+
+
+def is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or private.is_view_of_parameter(tensor)
+
+
+def is_trifle(tensor: Tensor) -> bool:
+    """Say whether it is a short vector, such as a norm's statistics."""
+    return tensor.dim() <= 1 and is_plain(tensor) and tensor.untyped_storage().nbytes() <= _SMALL
 
 
 def is_plain(tensor: Tensor) -> bool:

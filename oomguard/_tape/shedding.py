@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 from .. import _torch_private as private
 from .._ops.evict import Saved, is_movable
 from .costs import is_product
-from .recording import Recording, is_plain
+from .recording import Recording, is_plain, is_trifle, is_weight
 from .values import Op, Replays, Value
 
 _LONGEST_REPLAY = 32  # operations between a value and the saved ones that it is made from
@@ -77,6 +77,8 @@ class Shedding:
                 each.clear()
 
     def _pack(self, tensor: Tensor) -> Saved:
+        if is_weight(tensor) or is_trifle(tensor):  # most of what is saved, by count
+            return Saved(tensor)
         saved = self._replays.graphs.save(tensor)
         with private.without_dispatch_mode(self._recording):
             if is_plain(tensor):
@@ -93,10 +95,12 @@ class Shedding:
         place.slots.append(weakref.ref(saved))
         if not is_first:
             return
-        self.total += value.size * is_movable(tensor)
+        movable = is_movable(tensor)
+        self.total += value.size * movable
         if not value.slots:
             value.slots = place.slots
-            if is_movable(tensor) and (found := _ancestry(value)):
+            # A vector may be a library's workspace, which need not come out the same again.
+            if movable and tensor.dim() > 1 and (found := _ancestry(value)):
                 price = sum(op.cost for op in found[0]) / value.size
                 storage = weakref.ref(tensor.untyped_storage())
                 candidate = _Candidate(price, next(self._numbers), value, storage)
