@@ -45,9 +45,6 @@ def accumulation() -> Iterator[Row]:
     for name, (make, rounds) in _SPLITTABLE.items():
         training = Training(make)
         size = len(training.batch[0]) // 4
-        ways = (
-            partial(training.by_hand, size),
-            partial(training.accumulated, micro_batch=size),
-            partial(training.guarded, micro_batch=size),
-        )
-        yield name, *paired(*(settled(training.timed(way), 3) for way in ways), rounds=rounds)
+        by_hand = training.timed(partial(training.by_hand, size))
+        ways = (partial(way, micro_batch=size) for way in (training.accumulated, training.guarded))
+        yield name, *paired(by_hand, *(settled(training.timed(way)) for way in ways), rounds=rounds)

@@ -15,7 +15,7 @@ from torch.nn.utils import parameters_to_vector
 from . import card, workloads
 from .pairing import Row, Timed, paired
 from .plot import Point, plot
-from .training import Training, settled
+from .training import SETTLING, Training, settled
 
 _MODELS = {"GPT-2": workloads.gpt2, "ResNet-20, BatchNorm": workloads.resnet20}
 _SHARES = (1.2, 0.85, 0.5, 0.3)
@@ -135,7 +135,8 @@ def compare() -> Iterator[Row]:
             expected, steps, errors = _update(plain, plain.plain, start), [], []
             for way in _WAYS.values():
                 training = Training(make)
-                steps.append(settled(way(training, training.room(share)), 8))
+                settling = SETTLING if share > 1 and way in (_block, _accumulate) else 8
+                steps.append(settled(way(training, training.room(share)), settling))
                 found = _update(training, steps[-1], start)
                 errors.append(float((found - expected).norm() / expected.norm()))
             ratios = paired(plain.timed(plain.plain), *steps, rounds=24)

@@ -160,6 +160,7 @@ class _Accumulation:
         found = {path: leaf.grad for path, leaf in self._inputs.items() if leaf.grad is not None}
         if found:
             torch.autograd.backward([self._originals[path] for path in found], [*found.values()])
+        self._learned.history.ran(self._plan, self._load)
         self._announce()
         if self._plan != WHOLE:
             plan = replace(self._plan, exact=self._approximate is None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 @dataclass
@@ -40,3 +41,12 @@ def mlp(width=32, depth=8, inputs=8, outputs=4, extra=None):
     for _ in range(depth):
         layers += [nn.Linear(width, width), *([extra(width)] if extra else []), nn.Tanh()]
     return nn.Sequential(*layers, nn.Linear(width, outputs))
+
+
+class Multiplications(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            self.count += args[-2].numel() * args[-1].shape[1]
+        return func(*args, **(kwargs or {}))

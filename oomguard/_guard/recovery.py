@@ -59,8 +59,8 @@ class Recovery:
             if self._tried:  # what did not end in a plan that fits says nothing about the next step
                 self._history.learned.failures = known
             raise
+        self._history.ran(plan, call.load)
         if call.has_graph:
-            self._history.ran(plan, call.load)
             step.add_call(self._record, plan, call)
             step.graphs.note(flatten(result).tensors())
         if plan != WHOLE or self._failure:

@@ -146,14 +146,13 @@ class History:
         if self.learned.failures:
             self.calm = 0
         outlook = _Outlook(self.learned, load)
-        first = _first_open(plans, outlook)
-        left = [plan for plan in plans[first:] if plan not in tried]
+        left = [plan for plan in plans[_first_open(plans, outlook) :] if plan not in tried]
         if not left:
             return None
         plan = _likeliest(left, outlook)
         if tried or (self._trial and self._trial.load != load):
             return plan
-        if self._trial is None and first > 0 and self._waited >= self._patience:
+        if self._trial is None and self.learned.failures and self._waited >= self._patience:
             self._trial = self._growth(plans, plan, load)
         if self._trial is None and outlook.fits(plan):
             self._trial = self._refinement(left[: left.index(plan)], outlook, load)

@@ -20,6 +20,7 @@ _OTHERS = {
     *("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "pixel_shuffle"),
     *("upsample_nearest2d", "upsample_bilinear2d", "embedding", "masked_fill"),
 }
+_PASSES = 3  # a product packs its operands, so even a narrow one costs more than a norm
 _MULTIPLICATIONS_PER_BYTE = 10  # that a device makes in the time it takes to move a byte
 
 
@@ -49,4 +50,4 @@ def cost_of(func: Any, args: tuple[Any, ...], results: list[Tensor]) -> int:
         count = (args[0] if transposed else results[0]).numel() * weight.shape[1:].numel()
     else:
         count = results[0].numel() * args[-1].shape[-2]
-    return int(moved + count // _MULTIPLICATIONS_PER_BYTE)
+    return int(_PASSES * moved + count // _MULTIPLICATIONS_PER_BYTE)

@@ -6,12 +6,11 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from oomguard import accumulate, events, oomguard
 
 from harness import peak_of, room
-from parts import assert_same, build, mlp
+from parts import Multiplications, assert_same, build, mlp
 from smallcard import card
 
 
@@ -84,15 +83,6 @@ def test_the_whole_batch_is_back_soon_after_the_memory(kind):
     training.model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
     training.step(512)
     assert sizes == [512] and events()[-1].kind == "grew"
-
-
-class Multiplications(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
-            self.count += args[-2].numel() * args[-1].shape[1]
-        return func(*args, **(kwargs or {}))
 
 
 def test_a_rare_long_batch_does_not_slow_the_short_ones():

@@ -150,3 +150,31 @@ def test_retain_graph_is_visible_from_backward():
     y.backward(retain_graph=True)
     y.backward()
     assert seen == [True, False]
+
+
+def test_modes_and_autocast_can_be_switched_off():
+    seen, x = [], torch.ones(2, 2).float()
+
+    class Records(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with Records(), Names() as names, torch.autocast("cpu", torch.bfloat16):
+        with private.unobserved():
+            x.sin()
+        with private.without_function_modes(), private.without_autocast():
+            product = x @ x
+    assert (seen, names.seen, product.dtype) == ([], ["mm"], torch.float32)
+
+
+def test_marks_change_with_an_edit_and_with_other_data():
+    tensors = [torch.ones(2), torch.ones(2).to_sparse()]
+    for each in (tensors[:1], tensors):
+        marks = [private.edit_marks(each), private.edit_marks(each)]
+        private.aliases(each)[0].add_(1)
+        marks.append(private.edit_marks(each))
+        each[0].data = torch.zeros(2)
+        marks.append(private.edit_marks(each))
+        assert marks[0] == marks[1] != marks[2] != marks[3]
+    assert private.id_of(tensors[0].untyped_storage()) == private.storage_id(tensors[0])
