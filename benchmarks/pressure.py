@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.utils import parameters_to_vector
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -60,12 +61,17 @@ def extra_forward() -> Iterator[Row]:
 
 
 def yolov5() -> Iterator[Row]:
-    """memory | settled block, exact, over the plain step"""
+    """memory | settled block over the plain step | largest difference in a gradient"""
     for share in (1 / 2, 1 / 3):
         training = Training(workloads.yolov5s)
         guarded = training.timed(partial(training.guarded, exact=True), training.room(share))
         plain = training.timed(training.plain)
-        yield f"{share:.0%}", *paired(plain, settled(guarded, 10), rounds=30)
+        (ratio,) = paired(plain, settled(guarded, 10), rounds=30)
+        training.optimizer.param_groups[0]["lr"], gradients = 0.0, []
+        for step in (plain, guarded):
+            step()
+            gradients.append(parameters_to_vector(p.grad for p in training.model.parameters()))
+        yield f"{share:.0%}", ratio, float((gradients[0] - gradients[1]).abs().max())
 
 
 def first_step() -> Iterator[Row]:

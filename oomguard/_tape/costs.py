@@ -11,14 +11,16 @@ from .._tree import tensors_in
 # Besides the pointwise operators. Each fills all of its results, from its arguments alone.
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+_POOLS = {"max_pool2d_with_indices", "avg_pool2d"}
 _OTHERS = {
     *BATCH_NORMS,
+    *_POOLS,
     *("native_layer_norm", "native_group_norm", "_softmax", "_safe_softmax", "_log_softmax"),
     *("relu", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish", "hardsigmoid", "hardtanh"),
     *("softplus", "glu", "_prelu_kernel", "threshold", "mean", "sum", "linalg_vector_norm"),
     *("clone", "_to_copy", "cat", "stack", "constant_pad_nd", "reflection_pad2d", "roll", "flip"),
-    *("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "pixel_shuffle"),
-    *("upsample_nearest2d", "upsample_bilinear2d", "embedding", "masked_fill"),
+    *("_adaptive_avg_pool2d", "pixel_shuffle", "upsample_nearest2d", "upsample_bilinear2d"),
+    *("embedding", "masked_fill"),
 }
 _PASSES = 3  # a product packs its operands, so even a narrow one costs more than a norm
 _MULTIPLICATIONS_PER_BYTE = 10  # that a device makes in the time it takes to move a byte
@@ -43,6 +45,8 @@ def is_product(func: Any) -> bool:
 def cost_of(func: Any, args: tuple[Any, ...], results: list[Tensor]) -> int:
     """Estimate an operation's time, as the bytes that could be moved meanwhile."""
     moved = sum(t.numel() * t.itemsize for t in (*tensors_in(args), *results))
+    if name_of(func) in _POOLS:  # each result reads a window
+        return int(moved + results[0].nbytes * args[1][0] * args[1][-1])
     if not is_product(func):
         return moved
     if name_of(func) == "convolution":

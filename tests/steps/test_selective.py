@@ -170,6 +170,7 @@ TRICKS = [
     lambda x: torch.view_as_real((x * 1j).conj().exp()).sum(-1),
     lambda x: x * (x > 0) + (torch.arange(16) / 7).sin() * x.sin(),
     lambda x: [x.exp().sin(), x.cos().cos()][1],
+    lambda x: F.max_pool2d(x[None], 3, 1, 1)[0].sin() + F.avg_pool2d(x[None], [3], 1, 1)[0].cos(),
     lambda x: F.layer_norm(x, (16,)).softmax(1) + x,
 ]
 
