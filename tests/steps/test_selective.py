@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from oomguard._planner.ladder import Plan
 
 from harness import measure, squeezed
 from parts import Step, assert_same, build, mlp
-from smallcard import card
+from smallcard import card, fail_once
 from zoo import ZOO
 
 
@@ -218,6 +219,25 @@ def test_any_mix_of_tricks_keeps_its_values(seed, keeping):
     found = measure(make, oomguard)
     assert_same(found.outcome, expected.outcome, 0)
     assert found.peak < expected.peak
+
+
+def test_any_failed_allocation_leaves_it_exact(keeping):
+    def make():
+        model, x = mlp(depth=5, extra=nn.BatchNorm1d), torch.randn(256, 8)
+        return Step([model], lambda: model(x).square().mean().backward())
+
+    def second_step(guard, card_state=nullcontext):
+        step = build(make)
+        with guard():
+            step.body()
+        return measure(lambda: step, guard, card_state)
+
+    expected = second_step(nullcontext)
+    keeping(0.25)
+    for nth in range(0, second_step(oomguard).allocations, 5):
+        found = second_step(oomguard, lambda nth=nth: fail_once(after=nth))
+        assert found.refusals == 1
+        assert_same(found.outcome, expected.outcome, 0)
 
 
 def test_a_buffer_that_changes_before_backward_is_replayed_as_it_was(keeping):
