@@ -26,7 +26,11 @@ def idle() -> Iterator[Row]:
     for name, (make, rounds) in _IDLE.items():
         training = Training(make)
         plain, guarded = training.timed(training.plain), settled(training.timed(training.guarded))
-        yield name, f"{1000 * min(plain() for _ in range(3)):.0f}", *paired(plain, guarded, rounds=rounds)
+        yield (
+            name,
+            f"{1000 * min(plain() for _ in range(3)):.0f}",
+            *paired(plain, guarded, rounds=rounds),
+        )
     training = Training(workloads.tiny_layers)
 
     def installed() -> float:

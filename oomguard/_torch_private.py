@@ -194,9 +194,9 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
-def revive(tensor: Tensor) -> None:
-    """Make safe a tensor that came out of a weak reference while only C++ held it."""
-    tensor._fix_weakref()  # type: ignore[attr-defined]
+def revive(found: Tensor | torch.UntypedStorage) -> None:
+    """Make safe what came out of a weak reference while only C++ held it."""
+    found._fix_weakref()  # type: ignore[union-attr]
 
 
 @cache

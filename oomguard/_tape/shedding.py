@@ -127,6 +127,7 @@ class Shedding:
         value, storage = candidate.value, candidate.storage()
         if storage is None or not value.slots:
             return
+        private.revive(storage)
         if not storage.resizable() or storage.nbytes() != value.size:  # changed behind our back
             return
         if private.tensors_on(storage) > len(value.saved()):

@@ -82,19 +82,23 @@ def test_only_what_is_needed_runs_again_and_convolutions_last(keep, cheap, convo
     assert_same(measure(_convolutions, oomguard).outcome, expected.outcome, 0)
 
 
-def test_a_real_shortage_is_answered_without_running_the_model_again():
-    calls = []
-
+def test_a_real_shortage_is_answered_without_running_the_model_in_backward():
     def make():
-        step = _convolutions()
-        step.modules[0][-1].register_forward_hook(lambda _, args, out: calls.append(len(out)))
-        step.modules[0][0].register_full_backward_hook(lambda *_: calls.append("backward"))
-        return step
+        step, calls = _convolutions(), []
+        (model,), x = step.modules, torch.randn(8, 8, 16, 16)
+        model[3].register_forward_hook(lambda *_: calls.append("called"))
 
-    with pytest.warns(UserWarning, match="Full backward hook"):
-        found, expected = squeezed(make, 0.6)
+        def body():
+            loss = model(x).square().mean()
+            before = len(calls)
+            loss.backward()
+            return len(calls) - before
+
+        return Step([model], body)
+
+    found, expected = squeezed(make, 0.6)
     assert_same(found.outcome, expected.outcome, 0)
-    assert events()[0].plan == "recompute" and calls[-2:] == [8, "backward"]
+    assert events()[0].plan == "recompute" and found.outcome["returned"] == 0
 
 
 class _Doubles(torch.autograd.Function):

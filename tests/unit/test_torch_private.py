@@ -73,6 +73,7 @@ def test_storages_are_identified_and_their_users_counted():
     assert private.storage_id(x) == private.storage_id(view) != private.storage_id(x.clone())
     assert private.storage_id(x.to_sparse()) is None and private.tensors_on(storage) == 2
     private.revive(view)
+    private.revive(storage)
     del view
     assert private.tensors_on(storage) == 1
 
