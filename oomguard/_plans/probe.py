@@ -242,6 +242,9 @@ class _Probe:
         except (Unfit, *_WRONG_CUT) as error:
             traceback.clear_frames(error.__traceback__)
             raise
+        except BaseException:
+            trials.clear()  # its traceback holds the trial's tensors, which is no leak
+            raise
         finally:
             if trials and trials[0].leaked():
                 raise Leak
