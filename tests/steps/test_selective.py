@@ -49,7 +49,11 @@ class Operations(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("name", sorted(set(ZOO) - {"momentum_encoder"}))  # which runs once
+# The first runs only once. The detectors are slow, and test_small_card.py recomputes them.
+_LEFT_OUT = {"momentum_encoder", "torchvision_faster_rcnn", "torchvision_retinanet"}
+
+
+@pytest.mark.parametrize("name", sorted(set(ZOO) - _LEFT_OUT))
 def test_every_step_of_the_zoo_keeps_its_values(name, keeping):
     expected = measure(ZOO[name])
     keeping(0.125)
