@@ -285,8 +285,9 @@ class _Accumulation:
                 self._start_over(_Learned(self._learned.model, mixes=True))
             if self._plan != WHOLE:
                 self._allow_approximation(recovery, reason)
-        piece.starts.append(recovery.rerun.start)
         piece.repeatable &= not recovery.rerun.refusal
+        if piece.repeatable:
+            piece.starts.append(recovery.rerun.start)
 
     def _start_over(self, learned: _Learned) -> None:
         self._learned = remember(_learned, self._key, learned, _MOST_FUNCTIONS)

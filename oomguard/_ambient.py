@@ -1,4 +1,4 @@
-"""What a call depends on besides its arguments: random state, autocast and defaults."""
+"""What a call depends on besides its arguments: random state, autocast, kernels and defaults."""
 
 import ctypes
 import random
@@ -13,15 +13,19 @@ import torch
 from . import _device
 from . import _torch_private as private
 
+TF32 = torch.float16  # has the same ten bits
+TF32_KINDS = ("matmul", "conv", "rnn")
+
 
 def generator_saver(source: Any) -> Callable[[], object] | None:
     """If ``source`` is a random generator, return a function that rewinds it to this moment."""
-    if isinstance(source, torch.Generator):
+    kind = type(source)
+    if issubclass(kind, torch.Generator):
         with private.unobserved():
-            return partial(source.set_state, source.get_state())
-    if isinstance(source, random.Random) and not isinstance(source, random.SystemRandom):
-        return partial(source.setstate, source.getstate())
-    if type(source).__module__.startswith("numpy.random"):
+            return partial(torch.Generator.set_state, source, torch.Generator.get_state(source))
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+        return partial(random.Random.setstate, source, random.Random.getstate(source))
+    if str(kind.__module__).startswith("numpy.random"):
         if hasattr(source, "bit_generator"):
             return partial(setattr, source.bit_generator, "state", source.bit_generator.state)
         if hasattr(source, "get_state"):
@@ -44,6 +48,10 @@ class TorchRandom:
     def restore(self) -> None:
         with private.unobserved():
             torch.set_rng_state(torch.frombuffer(bytearray(self._cpu), dtype=torch.uint8))
+        self.restore_devices()
+
+    def restore_devices(self) -> None:
+        with private.unobserved():
             for device, state in self._devices.items():
                 _device.set_generator_state(device, state)
 
@@ -82,20 +90,27 @@ def autocast_settings(devices: Iterable[torch.device]) -> tuple[tuple[str, bool,
     return tuple((n, torch.is_autocast_enabled(n), torch.get_autocast_dtype(n)) for n in names)
 
 
+def coarsest(devices: Iterable[torch.device]) -> list[torch.dtype]:
+    """Return the formats that float32 may now be rounded to inside a call."""
+    devices = list(devices)
+    tf32 = any(_device.uses_tf32(device, kind) for device in devices for kind in TF32_KINDS)
+    return [TF32] * tf32 + [dtype for _, enabled, dtype in autocast_settings(devices) if enabled]
+
+
 class Ambient:
     """The surroundings of a call, kept so that backward can run the call again."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self._devices = list(devices)
         self._random = Random(self._devices)
+        # cuDNN's RNNs draw their dropout from a state of their own, which they seed anew whenever
+        # the generator has been set. The repeat will set it, so the first run has to as well.
+        self._random.restore_devices()
         self._autocast = autocast_settings(self._devices)
         self._modes = private.function_modes()  # the default device is one, and backward drops it
         self._dtype = torch.get_default_dtype()  # Lightning sets it around the forward alone
-
-    def coarsest(self) -> list[torch.dtype]:
-        """Return the formats that the call may have rounded to, besides those of its tensors."""
-        tf32 = [torch.float16] if _device.uses_tf32(self._devices) else []
-        return tf32 + [dtype for _, enabled, dtype in self._autocast if enabled]
+        self._switches = private.kernel_switches()
+        self.coarsest = coarsest(self._devices)
 
     @contextmanager
     def again(self) -> Iterator[None]:
@@ -104,6 +119,7 @@ class Ambient:
             stack.callback(Random(self._devices).restore)
             self._random.restore()
             stack.enter_context(default_dtype(self._dtype))
+            stack.enter_context(private.switched_to(self._switches))
             stack.callback(private.set_function_modes, private.function_modes())
             private.set_function_modes(self._modes)
             for name, enabled, dtype in self._autocast:

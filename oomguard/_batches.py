@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -34,12 +35,29 @@ class Layout:
         return path in dict(self.dims) or _within(path, self.lists)
 
     def cut(self, tree: Tree, window: range) -> Tree:
-        """Return the samples in ``window``. Arrays come as views, and lists as new lists."""
+        """Return the samples in ``window``. Lists come as new lists, and arrays as views.
+
+        But a contiguous tensor stays so: cuDNN insists on that for an RNN's state, as does view().
+        """
         piece = narrowed(tree, self.lists, window)
         for path, dim in self.dims:
             index = (slice(None),) * dim + (slice(window.start, window.stop),)
-            piece.leaves[path] = piece.leaves[path][index]
+            whole = piece.leaves[path]
+            with torch.enable_grad():  # or a copy would forget that it needs a gradient
+                part = whole[index]
+                is_contiguous = isinstance(whole, Tensor) and whole.is_contiguous()
+                piece.leaves[path] = part.contiguous() if is_contiguous else part
         return piece
+
+    def repeated(self, tree: Tree, sample: int | None) -> Tree:
+        """Return copies of the arrays, with ``sample`` in every place if one is given."""
+        leaves = dict(tree.leaves)
+        for path, dim in self.dims:
+            array = leaves[path]
+            leaves[path] = array.clone() if isinstance(array, Tensor) else array.copy()
+            if sample is not None:
+                leaves[path][...] = array[(slice(None),) * dim + (slice(sample, sample + 1),)]
+        return Tree(tree.root, leaves)
 
 
 def partition(samples: int, pieces: int) -> list[range]:

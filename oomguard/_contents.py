@@ -1,12 +1,15 @@
 """Copy the values of small tensors, and notice edits of the ones too large to copy."""
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from . import _torch_private as private
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Contents:
@@ -19,25 +22,33 @@ class Contents:
 
     def changed(self) -> bool:
         storage = self.tensor.untyped_storage()
-        if storage is not self._alias.untyped_storage() or self.tensor.requires_grad:
+        if self._has_moved() or self.tensor.requires_grad:
             return True
         if isinstance(self._copy, bytes):
-            return _bytes_of(storage) != self._copy
+            return _bytes_of(storage)[: len(self._copy)] != self._copy
         joined, stretch = self._copy
-        return not torch.equal(_as_bytes(self._alias), _as_bytes(joined)[stretch])
+        now = _as_bytes(self._alias)[: stretch.stop - stretch.start]
+        return not torch.equal(now, _as_bytes(joined)[stretch])
 
     def restore(self) -> None:
         """Write the values back, underneath autograd's count of edits."""
         storage = self._alias.untyped_storage()
         if self.tensor.grad_fn is not None:
             self.tensor.detach_()
-        if self.tensor.untyped_storage() is not storage:
+        if self._has_moved():
             self.tensor.data = self._alias
         if not isinstance(self._copy, bytes):
             joined, stretch = self._copy
             _as_bytes(self._alias)[: stretch.stop - stretch.start] = _as_bytes(joined)[stretch]
         elif storage.nbytes() >= len(self._copy) and _bytes_of(storage) != self._copy:
-            ctypes.memmove(storage.data_ptr(), self._copy, len(self._copy))
+            ctypes.memmove(private.address(storage), self._copy, len(self._copy))
+
+    def _has_moved(self) -> bool:
+        """Say whether the tensor has been given other data, or has been resized."""
+        now, then = self.tensor, self._alias
+        if now.untyped_storage() is not then.untyped_storage():
+            return True
+        return (now.shape, now.stride()) != (then.shape, then.stride())
 
 
 def copy_all(tensors: list[Tensor]) -> list[Contents]:
@@ -73,7 +84,7 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> bytes:
-    return ctypes.string_at(storage.data_ptr(), storage.nbytes())
+    return ctypes.string_at(private.address(storage), storage.nbytes())
 
 
 def any_lazy(tensors: Iterable[Tensor]) -> bool:
@@ -82,13 +93,46 @@ def any_lazy(tensors: Iterable[Tensor]) -> bool:
 
 
 class Edits:
-    """Notices in-place edits of tensors, and swaps of their data. It cannot undo them."""
+    """Notices in-place edits of tensors, and swaps of their data.
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
+    The tensors whose ids are in ``movable`` may get other storage, if they keep their values.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor], movable: Container[int] = ()) -> None:
         self._tensors = list(tensors)
         if any_lazy(self._tensors):
             self._tensors = [each for each in self._tensors if not nn.parameter.is_lazy(each)]
-        self._before = private.edit_marks(self._tensors)
+        self._movable = [each for each in self._tensors if id(each) in movable] if movable else []
+        self._fixed = (
+            [t for t in self._tensors if id(t) not in movable] if movable else self._tensors
+        )
+        self._before = private.edit_marks(self._fixed), private.edit_marks(self._movable)
+        self._sums = _checksums(self._movable)
 
     def seen(self) -> bool:
-        return private.edit_marks(self._tensors) != self._before
+        if private.edit_marks(self._fixed) != self._before[0]:
+            return True
+        if private.edit_marks(self._movable) == self._before[1]:
+            return False
+        return [*map(int, _checksums(self._movable))] != [*map(int, self._sums)]
+
+    @contextmanager
+    def undoing_swaps(self) -> Iterator[None]:
+        """Give each tensor its present data back afterwards. Edits in place stay."""
+        held = [(t, private.alias(t)) for t in self._tensors if private.storage_id(t) is not None]
+        try:
+            yield
+        finally:
+            with private.unobserved():
+                for tensor, alias in held:
+                    if private.storage_id(tensor) != private.storage_id(alias):
+                        tensor.data = alias
+
+
+def _checksums(tensors: list[Tensor]) -> list[Tensor]:
+    """Sum each tensor's bits, which takes no temporary and does not wait for the device."""
+    if not tensors:
+        return []
+    with private.unobserved():
+        bits = (t.detach().view(_INTEGERS[t.itemsize]) for t in tensors)
+        return [each.sum(dtype=each.dtype) for each in bits]

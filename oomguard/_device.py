@@ -1,19 +1,17 @@
 """The only caller of the accelerator: its cache, its headroom and its generators.
 
-CUDA, XPU and MPS differ only here. Nothing in this module creates a context or synchronises.
+CUDA, XPU and MPS differ only here. Nothing here creates a context, and only `synchronize` waits.
 """
 
 import gc
-import importlib
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from . import _nvml, _rehearsal
+from . import _torch_private as private
 from ._diagnosis import OWN_OVERHEAD
 from ._sizes import format_size
 
@@ -74,7 +72,8 @@ def memory(device: torch.device) -> Memory | None:
     except (AttributeError, RuntimeError):  # not every XPU can tell, nor a card with no context
         return None
     allocated, reserved = _counted(device, "allocated"), _counted(device, "reserved")
-    room = min(free + reserved, int(total * _fraction(backend, device.index)))
+    share = fraction(device)
+    room = min(free + reserved, int(share * size_of(device)) if share < 1 else total)
     outside = total - free - reserved
     return Memory(total, room, allocated, reserved, _counted(device, "allocated", "peak"), outside)
 
@@ -126,28 +125,46 @@ def is_fragmented() -> bool:
     return any(each.reserved - each.allocated > 0.1 * each.reserved for each in found)
 
 
-def neighbours(device: torch.device) -> str | None:
-    """Name whoever else holds a real share of ``device``, or return None if nobody does."""
+def neighbours(device: torch.device, wanted: int = 0) -> str | None:
+    """Name whoever else holds a real share of ``device``, or return None if nobody does.
+
+    They do not count if ``wanted`` more bytes would not fit even without them.
+    """
     found = memory(device)
     if found is None or found.outside < _LEAST_OVERHEAD or found.room < found.total - found.outside:
         return None  # they hold little, or our own limit binds first
     others = other_processes(device)
+    unexplained = found.outside - sum(
+        p.used_bytes or 0 for p in _processes(device) or () if p.draws
+    )
+    held = sum(p.used_bytes or unexplained for p in others) if others else unexplained
+    if found.room + min(held, found.outside) < found.allocated + wanted:
+        return None
     if others:
         sizes = (f", {format_size(p.used_bytes)}" if p.used_bytes else "" for p in others)
         named = (f"pid {p.pid}{size}" for p, size in zip(others, sizes, strict=True))
         return f"another process ({'; '.join(named)})"
-    return "another process" if others is None and found.outside > OWN_OVERHEAD else None
+    return "another process" if others is None and unexplained > OWN_OVERHEAD else None
 
 
 def other_processes(device: torch.device) -> list[_nvml.Process] | None:
-    """Return the other processes on a card, or None if they cannot be told from this one."""
-    card = next((card for card in _nvml.survey().cards if _is_card(card, device)), None)
-    if card is None or card.processes is None:
+    """Return the other jobs on a card, or None if they cannot be told from this one.
+
+    The desktop and its programs are not jobs: they will not finish and leave.
+    """
+    processes = _processes(device)
+    if processes is None:
         return None
-    others = [each for each in card.processes if each.pid != os.getpid()]
-    if len(others) < len(card.processes):
-        return others
-    return [] if len(others) == 1 else None  # a container sees the host's ids, or none
+    others = [each for each in processes if each.pid != os.getpid()]
+    jobs = [each for each in others if not each.draws]
+    if len(others) < len(processes):
+        return jobs
+    # A container sees the host's ids, or none.
+    return [] if processes and len(jobs) <= 1 else None
+
+
+def _processes(device: torch.device) -> tuple[_nvml.Process, ...] | None:
+    return next((card.processes for card in _nvml.survey().cards if _is_card(card, device)), None)
 
 
 def freer_card(device: torch.device) -> str | None:
@@ -188,73 +205,38 @@ def set_generator_state(device: torch.device, state: torch.Tensor) -> None:
     getattr(torch, device.type).set_rng_state(state, device)
 
 
-def uses_tf32(devices: Iterable[torch.device]) -> bool:
-    """Say whether float32 operations may round to ten bits, as cuDNN's do by default."""
-    return any(
-        device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-        for device in devices
+def synchronize(device: torch.device) -> None:
+    """Wait for all of the device's streams."""
+    backend = getattr(torch, device.type)
+    backend.synchronize() if device.type == "mps" else backend.synchronize(device)
+
+
+def uses_tf32(device: torch.device, operation: str) -> bool:
+    """Say whether a "matmul", "conv" or "rnn" in float32 may now round to ten bits."""
+    return (
+        device.type == "cuda"
+        and private.allows_tf32(operation)
+        and torch.cuda.get_device_capability(device)[0] >= 8
     )
 
 
-def _fraction(backend: Any, index: int) -> float:
-    if hasattr(backend, "get_per_process_memory_fraction"):
-        return float(backend.get_per_process_memory_fraction(index))
-    return _limits.get(index, 1.0) if backend is torch.cuda else 1.0
-
-
-_limits: dict[int, float] = {}  # older PyTorch cannot read back the fraction that we set
-
-
-@contextmanager
-def limited(size: int) -> Iterator[None]:
-    """Hold this process to ``size`` bytes: of the current CUDA card, or else of a rehearsed one."""
-    if not torch.cuda.is_available():
-        with _rehearsal.Card(size):
-            yield
-        return
-    index = torch.cuda.current_device()
-    before = _fraction(torch.cuda, index)
+def fraction(device: torch.device) -> float:
+    """Return the share of ``device`` that this process is held to, or 1 if that is unknown."""
     try:
-        _set_fraction(index, min(size / torch.cuda.mem_get_info(index)[1], 1.0))
-        torch.cuda.empty_cache()  # the limit is checked only when the cache has to grow
-        yield
-    finally:
-        _set_fraction(index, before)
+        share = getattr(torch, device.type).get_per_process_memory_fraction(device.index)
+    except (AttributeError, RuntimeError):  # an older PyTorch, or a plugged-in allocator
+        share = _fractions.get(device, 1.0)
+    return min(float(share), 1.0)  # cudaMallocAsync begins with a limit beyond any card
 
 
-@contextmanager
-def limited_from_first_use(size: int) -> Iterator[None]:
-    """Like `limited`, but leave CUDA alone until a module runs: the program may yet pick a card."""
-    with ExitStack() as stack:
-
-        def begin(*_: object) -> None:
-            if torch.cuda.is_initialized():
-                hook.remove()
-                stack.enter_context(limited(size))
-
-        if torch.cuda.device_count():  # asks NVML, and so fixes nothing
-            hook = stack.enter_context(
-                torch.nn.modules.module.register_module_forward_pre_hook(begin)
-            )
-        else:
-            # A dispatch mode imports this at its first operation, which may be inside that import.
-            importlib.import_module("torch._dynamo")
-            stack.enter_context(_rehearsal.Card(size))
-        yield
+def set_fraction(device: torch.device, share: float) -> None:
+    torch.cuda.set_per_process_memory_fraction(share, device.index)
+    _fractions[device] = share
 
 
-def _set_fraction(index: int, fraction: float) -> None:
-    torch.cuda.set_per_process_memory_fraction(fraction, index)
-    _limits[index] = fraction
+def size_of(device: torch.device) -> int:
+    """Return the bytes that a fraction is taken of."""
+    return int(getattr(torch, device.type).get_device_properties(device.index).total_memory)
 
 
-@contextmanager
-def measured(limit: int = 2**62) -> Iterator[list[int]]:
-    """Like `limited`, and put the block's peak into the yielded list when it ends."""
-    peak: list[int] = []
-    with limited(limit):
-        if torch.cuda.is_available():
-            torch.cuda.reset_peak_memory_stats()
-        yield peak
-        card = _rehearsal.active[-1] if _rehearsal.active else None
-        peak.append(card.peak if card else torch.cuda.max_memory_reserved())
+_fractions: dict[torch.device, float] = {}

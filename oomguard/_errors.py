@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import FrameType
 
@@ -48,15 +49,25 @@ class ApproximateStepWarning(UserWarning):
 
 
 class _Passing(threading.local):
-    failure: Failure | None = None
+    def __init__(self) -> None:
+        self.last: list[Failure | None] = [None]
 
 
 _passing = _Passing()
 
 
-def note_in_passing(error: BaseException) -> None:
-    """Remember an error that leaves a dispatch mode: TorchScript passes it on without its text."""
-    _passing.failure = failure_of(error)
+def passing_note() -> Callable[[BaseException], None]:
+    """Return a function that remembers an error for this thread, on whichever it is called.
+
+    TorchScript passes an error from a dispatch mode on without its text, and on CUDA it does so
+    from the thread that runs backward.
+    """
+    last = _passing.last
+
+    def note(error: BaseException) -> None:
+        last[0] = failure_of(error)
+
+    return note
 
 
 def recognise(error: BaseException) -> Failure | None:
@@ -68,7 +79,7 @@ def recognise(error: BaseException) -> Failure | None:
         return recognise(inner)
     message = str(error).strip()
     if message.startswith(_SCRIPT) and message.endswith("RuntimeError:"):
-        return _passing.failure
+        return _passing.last[0]
     typed = isinstance(error, torch.OutOfMemoryError)
     kind = classify(message, default=Kind.DEVICE_OOM if typed else Kind.OTHER)
     # Of the host's shortages, only that of PyTorch's own allocator is about our tensors.

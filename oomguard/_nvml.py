@@ -11,6 +11,7 @@ _WITHHELD = 2**63  # under WSL, a process's memory reads as 2**64 - 1
 class Process:
     pid: int
     used_bytes: int | None  # Windows and WSL withhold it
+    draws: bool  # it has a graphics context, as the desktop and a browser do
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,9 @@ def _card(pynvml: ModuleType, index: int) -> Card:
         )
     )
     used = {each.pid: each.usedGpuMemory for each in (*(drawing or ()), *(computing or ()))}
+    drawers = {each.pid for each in drawing or ()}
     processes = tuple(
-        Process(pid, held if held is not None and held < _WITHHELD else None)
+        Process(pid, held if held is not None and held < _WITHHELD else None, pid in drawers)
         for pid, held in used.items()
     )
     total, taken, free = (memory.total, memory.used, memory.free) if memory else (None, None, None)

@@ -19,10 +19,12 @@ from torch import Tensor, nn
 from . import _torch_private as private
 from ._ambient import generator_saver
 from ._contents import copy_all
-from ._tree import tensors_in
+from ._objects import Opaque, attributes_of, behind_proxy
+from ._tree import flatten
 
 _LARGEST_COPY = 64 * 1024  # bytes. Larger tensors are only checked for edits.
 _LONGEST_COPY = 1024  # items. Longer lists are only cut back, and larger dicts are left alone.
+_LONGEST_SEARCH = 64  # items. What longer lists hold is not looked into.
 _PLAIN = frozenset({int, float, bool, str, type(None), type, ModuleType, torch.dtype, torch.device})
 _MISSING: Any = object()
 
@@ -47,7 +49,7 @@ class _Table:
         self.before = self._entries() if before is None else before
 
     def _entries(self) -> dict[Any, Any]:
-        if isinstance(self.table, _Cell):
+        if type(self.table) is _Cell:
             return self.table.entries()
         # Past a subclass's own methods, which may do anything.
         if self._names is None:
@@ -77,23 +79,29 @@ class _Table:
 class _Items:
     """The items of one list. As in a foreign table, only changes that involve tensors count."""
 
-    __slots__ = ("_before", "_kept", "items")
+    __slots__ = ("_kept", "_kind", "before", "items")
 
     def __init__(self, items: Any) -> None:
         self.items = items
-        self._kept = max(len(items) - _LONGEST_COPY, 0) if isinstance(items, list) else 0
-        self._before = items[self._kept :] if self._kept else list(items)
+        # Past a subclass's own methods, as in a table.
+        self._kind: Any = list if issubclass(type(items), list) else deque
+        self._kept = max(list.__len__(items) - _LONGEST_COPY, 0) if self._kind is list else 0
+        self.before = self.now()
+
+    def now(self) -> list[Any]:
+        if self._kind is deque:
+            return list(deque.__iter__(self.items))
+        return list.__getitem__(self.items, slice(self._kept, None))
 
     def changed(self) -> bool:
-        now = self.items[self._kept :] if self._kept else list(self.items)
-        old, new = ({id(item): item for item in items} for items in (self._before, now))
+        old, new = ({id(item): item for item in items} for items in (self.before, self.now()))
         return _holds_tensor([(old | new)[key] for key in old.keys() ^ new.keys()])
 
     def restore(self, everything: bool) -> None:
-        if self.changed() or (everything and len(self.items) != self._kept + len(self._before)):
-            while len(self.items) > self._kept:
-                self.items.pop()
-            self.items.extend(self._before)
+        if self.changed() or (everything and len(self.now()) != len(self.before)):
+            while self._kind.__len__(self.items) > self._kept:
+                self._kind.pop(self.items)
+            self._kind.extend(self.items, self.before)
 
 
 class _Cell:
@@ -115,7 +123,7 @@ class _Cell:
 
 
 def _holds_tensor(value: Any) -> bool:
-    return next(tensors_in(value), None) is not None
+    return bool(flatten(value).tensors())
 
 
 def _are_same(now: list[dict[Any, Any]], before: list[dict[Any, Any]]) -> bool:
@@ -125,7 +133,10 @@ def _are_same(now: list[dict[Any, Any]], before: list[dict[Any, Any]]) -> bool:
 
 
 class Snapshot:
-    """The state of some modules at one moment, and of any ``others`` that hold state."""
+    """The state of some modules at one moment, and of any ``others`` that hold state.
+
+    Raises `Opaque` if a module holds something that cannot be looked into.
+    """
 
     def __init__(
         self, modules: Iterable[nn.Module], others: Iterable[Any] = (), *, copy_tensors: bool = True
@@ -181,8 +192,11 @@ class Snapshot:
     def copied_storages(self) -> set[int | None]:
         return {private.storage_id(part.tensor) for part in self._contents}
 
-    def changes(self) -> dict[tuple[int, Any], tuple[Any, Any]]:
-        """Return what has changed since, as (owner, name) -> (old value or None, new value)."""
+    def changes(self, *, contents: bool = True) -> dict[tuple[int, Any], tuple[Any, Any]]:
+        """Return what has changed since, as (owner, name) -> (old value or None, new value).
+
+        Comparing the ``contents`` of tensors waits for the device.
+        """
         found: dict[tuple[int, Any], tuple[Any, Any]] = {}
         for table in self._tables:
             for key, old, new in table.changes():
@@ -190,9 +204,9 @@ class Snapshot:
                     found[id(table.table), key] = old, new
         for part in self._lists:
             if part.changed():
-                found[id(part.items), None] = None, list(part.items)
+                found[id(part.items), None] = None, part.now()
         with private.unobserved():
-            for each in self._contents:
+            for each in self._contents if contents else ():
                 if each.changed():
                     found[id(each.tensor), None] = None, each.tensor
         return found
@@ -230,9 +244,10 @@ class Snapshot:
                 self._add(value, depth, own)
 
     def _add(self, value: Any, depth: int, own: bool) -> None:
+        value = behind_proxy(value)
         if id(value) in self._seen:
             return
-        if isinstance(value, Tensor):
+        if issubclass(type(value), Tensor):
             self._seen.add(id(value))
             self._add_tensor(value)
         elif depth > 0:
@@ -253,26 +268,42 @@ class Snapshot:
             self.uncopied.append(tensor)
 
     def _add_holder(self, value: Any, depth: int, own: bool) -> None:
-        if isinstance(value, dict):
+        kind = type(value)
+        if issubclass(kind, dict):
             if dict.__len__(value) <= _LONGEST_COPY:
                 self._others.append(_Table(value, own))
                 self._add_all(self._others[-1].before.values(), depth, own)
-        elif isinstance(value, list | deque | tuple):
-            if not isinstance(value, tuple):
-                self._lists.append(_Items(value))
-            if len(value) <= 64:
-                self._add_all(list(value), depth, own)
-        elif isinstance(value, FunctionType):
+        elif issubclass(kind, list | deque):
+            self._lists.append(_Items(value))
+            if len(self._lists[-1].before) <= _LONGEST_SEARCH:
+                self._add_all(self._lists[-1].before, depth, own)
+        elif issubclass(kind, tuple):
+            if tuple.__len__(value) <= _LONGEST_SEARCH:
+                self._add_all(tuple.__iter__(value), depth, own)
+        elif kind is FunctionType:
             self._add_function(value, depth)
-        elif isinstance(value, MethodType):
+        elif kind is MethodType:
             self._add_all((value.__self__, value.__func__), depth + 1, False)
-        elif isinstance(value, partial):
-            self._add_all((value.func, *value.args, *value.keywords.values()), depth, False)
+        elif issubclass(kind, partial):
+            state: Any = partial.__reduce__(value)[2]
+            function, args, keywords, _ = state
+            self._add_all((function, *args, *keywords.values()), depth, False)
         elif rewind := generator_saver(value):
             self._generators.append((value, rewind))
-        elif isinstance(getattr(value, "__dict__", None), dict) and not isinstance(value, type):
-            # A helper that the model holds is part of it. What that helper refers to is not.
-            self._add(vars(value), depth + 1, own and depth > 0)
+        elif not issubclass(kind, type):
+            self._add_attributes(value, depth, own)
+
+    def _add_attributes(self, value: Any, depth: int, own: bool) -> None:
+        # A helper that the model holds is part of it. What that helper refers to is not.
+        own = own and depth > 0
+        try:
+            attributes = attributes_of(value)
+        except Opaque:
+            if own:
+                raise
+        else:
+            if attributes is not None:
+                self._add(attributes, depth + 1, own)
 
     def _add_function(self, function: FunctionType, depth: int) -> None:
         names = [name for name in function.__code__.co_names if name in function.__globals__]

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
-from collections import UserDict
+from collections import UserDict, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import suppress
 from enum import Enum
 from numbers import Number
 from pathlib import PurePath
@@ -13,14 +14,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._objects import Opaque, attributes_of
+
 Path = tuple[Hashable, ...]
 Leaves = dict[Path, Any]
+_Opened = tuple[Callable[[dict[Any, Any]], Any], dict[Any, Any]]  # how to rebuild it, and its parts
 
 _CONSTANTS = (
     *(type(None), str, bytes, Number, Enum, PurePath, slice, range, type, type(...), frozenset),
     *(FunctionType, BuiltinFunctionType, torch.Size, torch.dtype, torch.device),
 )
+_VALUES = (Tensor, *_CONSTANTS)
 _HOLDERS = (list, tuple, dict)
+# A container past these limits is left shut, which makes it opaque.
+_DEEPEST = 32
+_MOST_ITEMS = 2**16
+_MOST_REOPENED = 2**10  # containers that stand in several places; none once there is a cycle
 
 # Their objects ride along in batches, as a BatchEncoding's encodings do, and models only read them.
 _DATA_LIBRARIES = ("numpy", "tokenizers", "PIL", "datetime", "uuid")
@@ -54,7 +63,7 @@ class Tree:
         return _build(self.root, (), self.leaves if leaves is None else leaves)
 
     def tensors(self) -> dict[Path, Tensor]:
-        return {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
+        return {path: leaf for path, leaf in self.leaves.items() if issubclass(type(leaf), Tensor)}
 
     def lists(self) -> dict[Path, Node]:
         """Return the lists and plain tuples, outermost first."""
@@ -62,10 +71,9 @@ class Tree:
 
     def opaque(self) -> str | None:
         """Name the type of a leaf that could change without our seeing it, if there is one."""
-        for leaf in self.leaves.values():
-            library = type(leaf).__module__.partition(".")[0]
-            if not isinstance(leaf, (Tensor, *_CONSTANTS)) and library not in _DATA_LIBRARIES:
-                return type(leaf).__name__
+        for kind in map(type, self.leaves.values()):
+            if not issubclass(kind, _VALUES) and _library_of(kind) not in _DATA_LIBRARIES:
+                return kind.__name__
         return None
 
 
@@ -77,71 +85,100 @@ def flatten(
     ``objects`` also opens any other object through its attributes, which suits results: nobody
     else holds them yet. The items of the lists at ``shifted`` are numbered from ``by``.
     """
-    leaves: Leaves = {}
-    return Tree(_visit(value, (), (), leaves, objects, dict.fromkeys(shifted, by)), leaves)
+    visit = _Visit(objects, dict.fromkeys(shifted, by))
+    return Tree(visit.node(value, (), ()), visit.leaves)
 
 
-def _visit(
-    value: Any,
-    path: Path,
-    parents: tuple[int, ...],
-    leaves: Leaves,
-    objects: bool,
-    shifts: dict[Path, int],
-) -> Node | None:
-    opened = None if id(value) in parents else _open(value, objects)
-    if opened is None:
-        leaves[path] = value
-        return None
-    make, items = opened
-    node = Node(make, {}, is_list=type(value) in (list, tuple))
-    for key, item in items.items():
-        key = key + shifts.get(path, 0) if node.is_list else key
-        node.children[key] = _visit(
-            item, (*path, key), (*parents, id(value)), leaves, objects, shifts
-        )
-    return node
+class _Visit:
+    def __init__(self, objects: bool, shifts: dict[Path, int]) -> None:
+        self._objects, self._shifts = objects, shifts
+        self.leaves: Leaves = {}
+        self._opened: set[int] = set()
+        self._items_left, self._reopenings_left = _MOST_ITEMS, _MOST_REOPENED
+
+    def node(self, value: Any, path: Path, parents: tuple[int, ...]) -> Node | None:
+        opened = None if issubclass(type(value), _VALUES) else self._open(value, parents)
+        if opened is None:
+            self.leaves[path] = value
+            return None
+        make, items = opened
+        node = Node(make, {}, is_list=type(value) in (list, tuple))
+        parents = (*parents, id(value))
+        for key, item in items.items():
+            key = key + self._shifts.get(path, 0) if node.is_list else key
+            node.children[key] = self.node(item, (*path, key), parents)
+        return node
+
+    def _open(self, value: Any, parents: tuple[int, ...]) -> _Opened | None:
+        if id(value) in parents:
+            self._reopenings_left = 0
+        is_known = id(value) in self._opened
+        if len(parents) >= _DEEPEST or (is_known and self._reopenings_left <= 0):
+            return None
+        holder = next((kind for kind in _HOLDERS if issubclass(type(value), kind)), None)
+        if holder is not None and holder.__len__(value) > self._items_left:
+            return None
+        try:
+            opened = _open(value, self._objects)
+        except Opaque:
+            return None
+        if opened is not None and opened[1]:
+            self._opened.add(id(value))
+            self._items_left -= len(opened[1])
+            self._reopenings_left -= is_known and holder is not tuple
+        return opened if self._items_left >= 0 else None
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """Yield the tensors in an operation's arguments or result."""
-    if isinstance(value, Tensor):
+    kind = type(value)
+    if issubclass(kind, Tensor):
         yield value
-    elif isinstance(value, _HOLDERS):
-        for item in value.values() if isinstance(value, dict) else value:
-            if isinstance(item, Tensor):
+    elif issubclass(kind, _HOLDERS):
+        for item in dict.values(value) if issubclass(kind, dict) else value:
+            if issubclass(type(item), Tensor):
                 yield item
-            elif isinstance(item, _HOLDERS):
+            elif issubclass(type(item), _HOLDERS):
                 yield from tensors_in(item)
 
 
-def _open(
-    value: Any, objects: bool
-) -> tuple[Callable[[dict[Any, Any]], Any], dict[Any, Any]] | None:
-    if isinstance(value, (Tensor, torch.nn.Module, *_CONSTANTS)):
-        return None
-    kind = type(value)
-    if isinstance(value, tuple) and hasattr(kind, "_fields"):
-        return lambda items: tuple.__new__(kind, items.values()), dict(enumerate(value))
+def _library_of(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def _open(value: Any, objects: bool) -> _Opened | None:
+    kind: Any = type(value)
     if kind in (list, tuple) or kind.__module__ == "torch.return_types":
         return lambda items: kind(list(items.values())), dict(enumerate(value))
     if kind is dict:
-        return dict, value
-    if isinstance(value, dict):
-        return _record(value, dict.items(value))
-    known = dataclasses.is_dataclass(value) or isinstance(value, UserDict | SimpleNamespace)
-    if known or (objects and hasattr(value, "__dict__") and not isinstance(value, list | tuple)):
-        return _record(value, ())
+        return dict, value.copy()
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        items = dict(enumerate(tuple.__iter__(value)))
+        return lambda items: tuple.__new__(kind, items.values()), items
+    if issubclass(kind, torch.nn.Module | list | tuple):
+        return None
+    is_known = issubclass(kind, dict | UserDict | SimpleNamespace) or dataclasses.is_dataclass(kind)
+    if is_known or (objects and attributes_of(value) is not None):
+        return _record(value)
     return None
 
 
-def _record(value: Any, items: Any) -> tuple[Callable[[dict[Any, Any]], Any], dict[Any, Any]]:
+def _record(value: Any) -> _Opened:
     """Open an object by its attributes and items. Rebuilding it runs none of its constructors."""
     kind: Any = type(value)
-    names = list(getattr(value, "__dict__", ()))
-    if dataclasses.is_dataclass(value) and not names:
-        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-    factory = getattr(value, "default_factory", None) if isinstance(value, dict) else None
+    items = dict(dict.items(value)) if issubclass(kind, dict) else {}
+    attributes = attributes_of(value)
+    if attributes is value:  # some attribute dicts are their own __dict__
+        return lambda parts: _own_dict(kind, parts), items
+    attributes = dict(dict.items(attributes or {}))
+    if dataclasses.is_dataclass(kind) and not attributes:
+        for field in dataclasses.fields(kind):
+            with suppress(AttributeError):  # a slot that is not set
+                attributes[field.name] = object.__getattribute__(value, field.name)
+    if issubclass(kind, defaultdict):
+        factory = object.__getattribute__(value, "default_factory")
+    else:
+        factory = None
 
     def make(parts: dict[Any, Any]) -> Any:
         made = kind.__new__(kind)
@@ -154,10 +191,7 @@ def _record(value: Any, items: Any) -> tuple[Callable[[dict[Any, Any]], Any], di
                 made[key] = part
         return made
 
-    own = getattr(value, "__dict__", None) is value  # some attribute dicts are their own __dict__
-    if own:
-        return lambda parts: _own_dict(kind, parts), dict(items)
-    return make, {_Attribute(name): getattr(value, name) for name in names} | dict(items)
+    return make, {_Attribute(name): each for name, each in attributes.items()} | items
 
 
 def _own_dict(kind: Any, parts: dict[Any, Any]) -> Any:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from .. import _device
 from .. import _torch_private as private
@@ -26,14 +26,14 @@ class Arming:
         self._devices: set[torch.device] = set()
         self._route: list[tuple[int, int]] = []  # the calls since the last backward
         self._load = 0
-        self._last: tuple[Record, weakref.ref[Tensor]] | None = None
+        self._last: tuple[Record, weakref.ref[nn.Module]] | None = None
         self.roomy_for: Record | None = None  # set when the last backward had room to spare
 
     def add(self, record: Record, call: Call, pieces: int) -> None:
         self._devices |= call.devices
         self._route = [*self._route[-7:], (id(record), pieces)]
         self._load += call.load
-        self._last = record, weakref.ref((call.weights.trainable or call.weights.all)[0])
+        self._last = record, weakref.ref(call.model)
 
     def is_armed(self, records: list[Record]) -> bool:
         return not _are_calm(records) or _device.is_tight(self._devices)
@@ -49,7 +49,9 @@ class Arming:
             self.roomy_for = None if _device.is_tight(self._devices) else last[0]
             yield self.roomy_for is None
         else:
-            record, weight = last[0], last[1]()
+            record, model = last[0], last[1]()
+            weights = () if model is None else model.parameters()
+            weight = next((each for each in weights if each.requires_grad), None)
             has_gradients = weight is not None and weight.is_leaf and weight.grad is not None
             yield from self._unmeasured(record, (route, has_gradients), load)
 
@@ -82,6 +84,8 @@ def _can_have(size: int) -> bool:
 
 class _Rise(private.DispatchMode):
     """Measures how far the memory in tensors climbs above where it was at the start."""
+
+    is_quiet = True
 
     def __init__(self) -> None:
         super().__init__()

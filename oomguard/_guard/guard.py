@@ -3,7 +3,7 @@
 import os
 import sys
 from functools import cache
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -13,9 +13,10 @@ from torch.overrides import TorchFunctionMode
 from .. import _intercept
 from .. import _torch_private as private
 from .._ops.retry import Retry, retrying
-from .._plans.call import Call
+from .._plans.call import Call, modules_in
 from .._plans.split import check_observable
 from .._tree import tensors_in
+from .records import record_for
 from .recovery import Recovery
 from .step import Step
 
@@ -75,7 +76,7 @@ class Guard(TorchFunctionMode):
             else:
                 return func(*args, **(kwargs or {}))
         result = retrying(self.step, func, args, kwargs)
-        if isinstance(result, Tensor) and result.requires_grad and not result.is_leaf:
+        if torch.is_grad_enabled() and type(result) is Tensor and result.requires_grad:
             self.step.graphs.note(result)
         return result
 
@@ -112,7 +113,11 @@ class Guard(TorchFunctionMode):
             if private.is_transforming() or _is_finding_batch_size():
                 return _intercept.call_plainly(module, args, kwargs)
             with step.during("forward"):
-                return Recovery(step, Call(module, args, kwargs, step.extra_state)).run()
+                with private.without_function_modes():  # a tensor subclass would see us look
+                    call = Call(module, args, kwargs, step.extra_state)
+                    record = record_for(call)
+                    likely = call.likely_samples(step.options.batch_dim)
+                return Recovery(step, call, record).run(likely)
 
     def _call_wrapper(self, wrapper: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         step = self.step
@@ -130,16 +135,17 @@ class Guard(TorchFunctionMode):
 
 
 def _has_parameters(module: nn.Module) -> bool:
-    own = any(tensor is not None for _, tensor in private.parameters(module).items())
-    return own or any(
-        m is not None and _has_parameters(m) for m in private.children(module).values()
-    )
+    def has_own(each: nn.Module) -> bool:
+        return any(tensor is not None for _, tensor in private.parameters(each).items())
+
+    return has_own(module) or any(map(has_own, modules_in(module)))
 
 
 def _is_wrapper(module: nn.Module) -> bool:
-    names = _class_names(module.__class__)  # type: ignore[arg-type]
+    names = _class_names(type(module))  # type: ignore[arg-type]
     # Under DDP, Lightning sends the whole training_step through the module's forward.
-    redirected = "ForwardRedirection" in getattr(vars(module).get("forward"), "__qualname__", "")
+    forward = vars(module).get("forward")
+    redirected = type(forward) is FunctionType and "ForwardRedirection" in forward.__qualname__
     return redirected or not names.isdisjoint(_WRAPPERS)
 
 

@@ -16,6 +16,7 @@ from .._growth import Growth
 from .._planner.history import History, Learned
 from .._plans.call import Call
 from .._plans.probe import Verdict
+from .._spill import cap
 from .._tree import Tree
 
 _T = TypeVar("_T")
@@ -32,6 +33,7 @@ class Record:
     room: int | None = None  # the device's, when a plan last failed
     round: int = -1  # the last one in which it was called
     steps: int = 0
+    lifts: int = field(default_factory=lambda: cap.lifts)
     trainable: int = 0  # weights, at the last call
     watched: bool = False  # a forward has been seen from end to end
     runs_once: str | None = None  # what the forward does that must not be repeated
@@ -83,6 +85,7 @@ class Model:
     records: dict[Hashable, Record] = field(default_factory=dict)
     inherited: dict[str, Inherited] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
+    keeps_much: bool = False  # each forward leaves large tensors on it
 
 
 _models = WeakIdKeyDictionary()
@@ -100,6 +103,8 @@ def record_for(call: Call) -> Record:
         learned, record.room = model.inherited.pop(record.name, (None, None))
         if learned and (_device.room(call.devices) or 0) <= 1.1 * (record.room or math.inf):
             record.history.learned = learned  # not on a card that is known to be bigger
+    if record.lifts != cap.lifts:  # what failed under the cap says nothing without it
+        record.lifts, record.history = cap.lifts, History()
     return remember(model.records, kind, record, _MOST_KINDS)
 
 
@@ -115,7 +120,7 @@ def kind_of(tree: Tree) -> frozenset[Hashable]:
     """Describe some arguments without their sizes, which include the lengths of lists."""
     return frozenset(
         (path[:2], leaf.dtype, leaf.dim())
-        if isinstance(leaf, Tensor)
+        if issubclass(type(leaf), Tensor)
         else (path[:2], type(leaf).__name__)
         for path, leaf in tree.leaves.items()
     )
@@ -136,9 +141,9 @@ def settings_of(call: Call) -> Hashable:
 
 
 def _switch(value: Any) -> Hashable:
-    if isinstance(value, int | float):
+    if issubclass(type(value), int | float):
         return value == 0, value == 1
-    return value if isinstance(value, str) else None
+    return value if issubclass(type(value), str) else None
 
 
 def known(model: nn.Module) -> Model:

@@ -18,17 +18,18 @@ from .._plans.probe import Verdict, doubt, probe
 from .._plans.recompute import Redo, can_recompute
 from .._plans.split import Forward, Split
 from .._sizes import format_size
+from .._spill import cap
 from .._tree import flatten
-from .records import record_for, settings_of
+from .records import Record, settings_of
 from .rerun import Rerun, Spoiled
 from .step import Step
 from .wording import describe
 
 
 class Recovery:
-    def __init__(self, step: Step, call: Call) -> None:
+    def __init__(self, step: Step, call: Call, record: Record) -> None:
         self._step, self.call, self._options = step, call, step.options
-        self._record = record_for(call)
+        self._record = record
         self._history = self._record.history
         self._plans: Sequence[Plan] = ()
         self._tried: list[Plan] = []
@@ -44,12 +45,13 @@ class Recovery:
     def _settings(self) -> Hashable:
         return settings_of(self.call), self._options.batch_dim
 
-    def run(self) -> Any:
+    def run(self, likely_samples: int | None) -> Any:
         step, call, known = self._step, self.call, list(self._history.learned.failures)
         try:
             if step.observer is not None:
                 step.observer.model_called(self)
-            plan, result = self._search()
+            with cap.holding(not self.rerun.refusal):
+                plan, result = self._search()
         except Spoiled as reason:
             self._history.failed(WHOLE, call.load, late=False)
             verdict = f"{call.name} {reason}, so its forward cannot be run again."
@@ -65,15 +67,16 @@ class Recovery:
             step.graphs.note(flatten(result).tensors())
         if plan != WHOLE or self._failure:
             self._announce(plan)
-        likely = call.likely_samples(self._options.batch_dim)
-        step.ran(call, plan, self._record.samples if plan.pieces > 1 else likely)
+        step.ran(call, plan, self._record.samples if plan.pieces > 1 else likely_samples)
         return result
 
     def _search(self) -> tuple[Plan, Any]:
         plan, last_resorts = self._choose(), self._last_resorts()
         while True:
-            if plan is None and next(last_resorts, False) is False:
-                raise self._exhausted()
+            try:
+                plan = plan or next(last_resorts)
+            except StopIteration:
+                raise self._exhausted() from None
             last, plan = plan is None, plan or self._plans[-1]
             failure = objection = None
             try:
@@ -107,7 +110,9 @@ class Recovery:
             step.add_call(record, plan, call)
         with ExitStack() as stack:
             stack.callback(setattr, step, "attempting", False)
+            stack.callback(setattr, step, "can_start_over", False)
             step.attempting = True
+            step.can_start_over = (plan.offload or last) and not self.rerun.refusal
             measured = self.rerun.cover(plan, stack, last=last) or self._is_untested(plan)
             footprint = self._footprint = stack.enter_context(Footprint()) if measured else None
             if plan.pieces == 1:
@@ -243,10 +248,14 @@ class Recovery:
         self.rerun.check_edits()
         return verdict
 
-    def _last_resorts(self) -> Iterator[None]:
+    def _last_resorts(self) -> Iterator[Plan | None]:
+        """Yield None for the last plan once more, and a first plan whenever memory has come."""
         _device.free_cache(collect=True)
-        yield
-        yield from self._step.waits()
+        yield None
+        for _ in self._step.waits(self._failure):
+            self._tried = []
+            self._history.learned.failures, self._history.learned.fits = [], []
+            yield self._choose()
 
     def _count_step(self) -> None:
         step, record = self._step, self._record

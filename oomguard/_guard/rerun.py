@@ -1,20 +1,24 @@
 """May a call be made a second time? If so take it back, and if not say why."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _device
 from .. import _torch_private as private
 from .._contents import any_lazy
+from .._objects import Opaque
 from .._ops.retry import Retry, retrying
 from .._ops.watch import EDITS, Watch
 from .._planner.ladder import WHOLE, Plan
 from .._plans.call import Call, Irreversible, Leak, Start
 from .._plans.trial import Strict
-from .records import Record
+from .records import Record, known
 from .step import Step
+
+_MUCH = 0.01  # of the weights' size
 
 
 class Spoiled(Exception):
@@ -24,8 +28,10 @@ class Spoiled(Exception):
 class Rerun:
     def __init__(self, step: Step, call: Call, record: Record) -> None:
         self._step, self._call, self._record = step, call, record
-        self.start: Start = retrying(step, Start, (call,))
-        self._obstacle = self._find_obstacle()
+        self.start: Start  # only without an obstacle
+        self._obstacle = self._find_obstacle() or self._take_start()
+        if self._obstacle:
+            call.forget_inputs()
         self._watch: Watch | None = None
         self._failed_unwatched = False  # an attempt was given up, and nobody saw what it did
 
@@ -60,17 +66,26 @@ class Rerun:
         wanted = self._record.runs_once or not self._record.watched or self._failed_unwatched
         if self._obstacle or not wanted or (plan == WHOLE and self._call.is_compiled):
             return None
+        if not self._record.watched:
+            private.route_new_operators()
         lenient = self._record.runs_once or (plan == WHOLE and not self._failed_unwatched)
         return (Watch if lenient else Strict)(self.start.state.copied_storages(), self._call.inputs)
 
     def finish(self, plan: Plan) -> None:
         """Learn from an attempt whose forward came to its end."""
         record, watch = self._record, self._watch
+        if watch is not None and not record.watched:
+            known(self._call.model).keeps_much |= self._has_kept_much(watch)
         if watch is not None and not record.leaks:
             record.watched = True
             record.runs_once = watch.objection or (EDITS if self.start.edits.seen() else None)
         if plan.pieces > 1 or plan.recompute:
             self.check_edits()
+
+    def _has_kept_much(self, watch: Watch) -> bool:
+        with private.without_function_modes():
+            kept = (each for each in self.start.kept() if watch.depends_on_inputs(each))
+            return _size(kept) > _MUCH * _size(self._call.weights.all)
 
     def take_back(self) -> None:
         """Undo a failed attempt, or raise `Spoiled`."""
@@ -101,14 +116,33 @@ class Rerun:
         self._record.runs_once = reason
         return Spoiled(reason)
 
+    def _take_start(self) -> str | None:
+        """Remember how everything is now, or say why that cannot be done."""
+        try:
+            with private.without_function_modes():
+                self.start = retrying(self._step, Start, (self._call,))
+        except torch.OutOfMemoryError:
+            raise
+        except Opaque as kind:
+            return f"holds an object that cannot be looked into ({kind})"
+        except Exception as error:  # whatever it is, the model may well run without our looking
+            return f"holds something that cannot be copied ({type(error).__name__})"
+        return None
+
     def _find_obstacle(self) -> str | None:
-        call = self._call
+        call, step = self._call, self._step
         if opaque := call.tree.opaque():
             return f"is given an object that it could change ({opaque})"
         if private.inside_function_forward() or not private.saved_hooks_are_free():
             return "runs under checkpointing or other saved-tensor hooks"
         if any_lazy(call.weights.all):
             return "has yet to create its weights"
+        # A snapshot would keep the old ones alive, so it waits until it is known to be needed.
+        is_needed = (
+            self._record.history.learned.failures or step.observer or step.options.micro_batch
+        )
+        if not is_needed and known(call.model).keeps_much:
+            return "replaces large tensors that it keeps"
         if self._record.watched:  # which none of the following ever is
             return None
         if any(map(_sets_scripted_attributes, call.modules)):
@@ -116,6 +150,10 @@ class Rerun:
         homes = {base.__module__ for module in call.modules for base in type(module).__mro__}
         sharded = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp", "deepspeed")
         return "is sharded" if any(home.startswith(sharded) for home in homes) else None
+
+
+def _size(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
 
 
 def _sets_scripted_attributes(module: nn.Module) -> bool:

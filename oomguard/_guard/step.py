@@ -28,6 +28,7 @@ from .._options import Options
 from .._planner.ladder import WHOLE, Plan
 from .._plans.call import Call
 from .._sizes import format_size
+from .._spill import cap
 from .arming import Arming
 from .facts import gather
 from .records import Record, first_time, remember
@@ -63,6 +64,7 @@ class Step:
         self.extra_state: list[Any] = []  # what a framework changes when a forward calls into it
         self._in_optimizer = self._in_closure = False
         self.attempting = False  # a failure now is answered with another plan
+        self.can_start_over = False  # or with a wait, after which the call begins anew
         self._calls: dict[Record, tuple[Plan, int]] = {}
         self.arming = Arming()
         self._begin()
@@ -88,6 +90,8 @@ class Step:
             self._begin()
         remember(self._models, record, weakref.ref(call.model), _MOST_CALLS)
         self._has_graph |= call.has_graph
+        if warning := cap.measure(call.devices):
+            self.report("planned", warning)
 
     def ran(self, call: Call, plan: Plan, samples: int | None) -> None:
         self.summary.add_call(call, plan, samples, training=self._has_graph)
@@ -155,16 +159,24 @@ class Step:
         message = f"out of memory in {self.where()}; {done} and retried the operation (exact)."
         self.report("recovered", message, log=log, where=self.place, plan="retry")
 
-    def waits(self) -> Iterator[None]:
-        """Yield whenever another process has given memory back, until the step's time is up."""
+    def waits(self, failure: Failure | None) -> Iterator[None]:
+        """Yield on lifting our own cap, and whenever another process has given memory back."""
+        if self.can_start_over:
+            return
+        self._mention_cap()
+        if lifted := cap.lift():
+            self.report("planned", lifted, log=cap.lifts == 1)
+            yield
+        wanted = (failure and failure.reading.requested) or 0
         limit = min(self.options.wait, _ranks.patience())
         for device in _device.in_use():
-            holder, before = _device.neighbours(device), _device.memory(device)
+            holder, before = _device.neighbours(device, wanted), _device.memory(device)
             if holder is None or before is None or self._waited >= limit:
                 continue
             held, left = format_size(before.outside), limit - self._waited
             self.report(
-                "waiting", f"{holder} holds about {held} of {device}; waiting up to {left:.0f} s."
+                "waiting",
+                f"{holder} is on {device}, where others hold {held}; waiting up to {left:.0f} s.",
             )
             while self._waited < limit:
                 began = time.monotonic()
@@ -257,7 +269,13 @@ class Step:
     ) -> None:
         self.report(kind, message, **fields, **fields_of(plan, samples))
 
+    def _mention_cap(self) -> None:
+        if news := cap.news():
+            self.report("planned", news)
+
     def report(self, kind: Any, message: str, *, log: bool = True, **fields: Any) -> None:
+        if kind == "recovered":
+            self._mention_cap()
         event = _events.Event(kind, self.number, message, rank=_ranks.rank(), **fields)
         _events.record(event, log=log)
         if self.options.on_event is not None:

@@ -1,22 +1,30 @@
 """What an operation does besides returning a result: that decides whether it may run twice."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _torch_private as private
-from .._ambient import TorchRandom, generator_saver
-from .._contents import copy_all
 from .._tree import tensors_in
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem", "fsdp")
-# These overwrite their workspace as they go, though their schemas do not say so.
-_SPENDS_ITS_INPUT = ("_cudnn_rnn_backward", "miopen_rnn_backward")
-_RANDOM = ("dropout", "rand", "bernoulli", "multinomial", "normal", "gumbel", "rrelu", "attention")
+# These overwrite their reserve space as they go, though their schemas do not say so.
+_SPENDS_ITS_RESERVE = ("_cudnn_rnn_backward", "miopen_rnn_backward")
+# Besides the pointwise and the random ones, these may write in place and still be tried again:
+# they allocate before they write, or give the same when they run twice.
+_ALL_OR_NOTHING = {
+    *("copy", "fill", "zero", "fill_diagonal", "masked_fill", "masked_scatter", "tril", "triu"),
+    *("index_put", "_index_put_impl", "index_add", "index_copy", "index_fill", "put"),
+    *("scatter", "scatter_add", "addmm", "addmv", "baddbmm", "cumsum", "cumprod"),
+    *("relu", "relu6", "leaky_relu", "elu", "celu", "selu", "gelu", "silu", "mish", "threshold"),
+    *("hardswish", "hardsigmoid", "hardtanh", "floor_divide", "multiply", "divide", "subtract"),
+    *("resize", "resize_as", "set", "embedding_renorm", "rrelu_with_noise", "_amp_update_scale"),
+}
+_IN_STAGES = {"mvlgamma"}  # pointwise, and yet it allocates between two writes
 
 
 @dataclass(frozen=True)
@@ -26,10 +34,17 @@ class Effects:
     random: bool = False
     statistics: bool = False  # it moves running statistics before it allocates its result
     in_place: bool = False
+    resizes: bool = False  # it takes on the new shape before it allocates
+    spends: bool = False
+    pointwise: bool = False
 
     @cached_property
     def plain(self) -> bool:
-        return self == Effects()
+        return self == Effects(pointwise=self.pointwise)
+
+    @cached_property
+    def only_writes(self) -> bool:
+        return self == Effects(in_place=True, pointwise=self.pointwise)
 
 
 @lru_cache(maxsize=4096)
@@ -39,17 +54,35 @@ def effects_of(func: Any) -> Effects:
     home = getattr(func, "__module__", None) or ""
     if home.startswith("torch.distributed") or home.rpartition(".")[2] in _COLLECTIVES:
         return Effects(collective=True, once=True)
+    if name == "record_stream":  # its schema calls that a write
+        return Effects()
+    operators = private.operators_behind(func)
+    tags = {tag for operator in operators for tag in operator.tags}
+    random = torch.Tag.nondeterministic_seeded in tags
+    updates = any(map(private.updates_an_argument, operators))
+    is_foreign = any(operator.namespace != "aten" for operator in operators)
+    stem = name.removesuffix("_")
+    is_simple = random or not tags.isdisjoint((torch.Tag.pointwise, torch.Tag.inplace_view))
+    is_simple = (is_simple or stem in _ALL_OR_NOTHING or name.startswith("__")) and not is_foreign
+    statistics = ("batch_norm" in name or "instance_norm" in name) and "backward" not in name
+    is_many = "foreach" in name or name.startswith("_fused_")
+    is_atomic = (is_simple or statistics) and not is_many and stem not in _IN_STAGES
     if hasattr(func, "overloadpacket"):
         in_place = any(written for _, written in private.arguments_of(func))
-        random = torch.Tag.nondeterministic_seeded in func.tags
+        updates |= in_place and (is_foreign or is_many)
     else:
-        in_place = name.endswith("_") and (name.startswith("__i") or not name.endswith("__"))
-        random = any(part in name for part in _RANDOM)
-    statistics = ("batch_norm" in name or "instance_norm" in name) and "backward" not in name
-    many = in_place and ("foreach" in name or name.startswith("_fused_"))
-    foreign = in_place and home.startswith("torch._ops.") and not home.endswith(".aten")
+        in_place = updates or (name.endswith("_") and not name.endswith("__"))
+        in_place |= name.startswith("__i")
+        # There is no telling what a function in Python calls.
+        random |= type(func) is FunctionType and home != "torch._tensor"
     return Effects(
-        False, many or foreign or name in _SPENDS_ITS_INPUT, random, statistics, in_place
+        once=updates and not is_atomic,
+        random=random,
+        statistics=statistics,
+        in_place=in_place,
+        resizes=in_place and (not updates or stem in ("resize", "resize_as", "set")),
+        spends=name in _SPENDS_ITS_RESERVE,
+        pointwise=torch.Tag.pointwise in tags and stem not in _IN_STAGES,
     )
 
 
@@ -71,32 +104,3 @@ def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list
 def named_arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     names = (name for name, _ in private.arguments_of(func))
     return dict(zip(names, args, strict=False)) | kwargs
-
-
-def prepare_undo(effects: Effects, args: Any, kwargs: dict[str, Any]) -> Callable[[], bool]:
-    """Return a function that undoes a failed operation, and says whether it could."""
-    if effects.once:
-        return lambda: False
-    if args and isinstance(args[0], Tensor) and not effects.random and not effects.statistics:
-        first, edits = args[0], private.version(args[0])
-        return lambda: private.version(first) == edits
-    tensors = list(tensors_in((args, kwargs)))
-    steps: list[Callable[[], object]] = []
-    if effects.random:
-        devices = {tensor.device for tensor in tensors}
-        if kwargs.get("device") is not None:
-            devices.add(torch.device(kwargs["device"]))
-        steps.append(generator_saver(kwargs.get("generator")) or TorchRandom(devices).restore)
-    if effects.statistics:
-        vectors = [t for t in tensors[1:] if t.dim() == 1 and not t.requires_grad]
-        steps += [each.restore for each in copy_all(vectors)]
-    target = tensors[0] if tensors else None
-    version = target is not None and private.version(target)
-
-    def undo() -> bool:
-        with private.unobserved():
-            for step in steps:
-                step()
-        return target is None or private.version(target) == version
-
-    return undo

@@ -96,7 +96,15 @@ class Graphs:
         self.last_resorts: list[Callable[[], None]] = []  # ways to free more than eviction does
 
     def note(self, value: Any) -> None:
-        """Remember tensors through which graphs can be reached later."""
+        """Remember tensors through which graphs can be reached later.
+
+        A leaf is left alone: a weak reference to a weight would stop ``swap_tensors``.
+        """
+        with private.without_function_modes():
+            self.note_results([each for each in tensors_in(value) if _has_graph(each)])
+
+    def note_results(self, value: Any) -> None:
+        """Like `note`, from inside an operator, whose results are yet to get their graph."""
         self._roots += map(weakref.ref, tensors_in(value))
         if len(self._roots) > self._prune_at:
             self._roots = [weakref.ref(t) for t in self._live_roots()]
@@ -120,7 +128,9 @@ class Graphs:
         """Move off the device all that can be moved. Return the bytes that this freed."""
         self.evictions += 1
         with private.unobserved():
-            for node in walk([tensor.grad_fn for tensor in self._live_roots()]):
+            for node in walk(
+                [tensor.grad_fn for tensor in self._live_roots() if _has_graph(tensor)]
+            ):
                 for saved in private.saved_without_hooks(node):
                     with suppress(RuntimeError):  # it is undefined, released, or has hooks already
                         saved.register_hooks(self.save, Saved.get)
@@ -174,6 +184,13 @@ class Graphs:
             shelf = Shelf()
             self._shelf = weakref.ref(shelf)
         return shelf
+
+
+def _has_graph(tensor: Tensor) -> bool:
+    try:
+        return tensor.requires_grad and not tensor.is_leaf
+    except RuntimeError:  # a view that was made under no_grad, and whose base was then edited
+        return False
 
 
 def is_movable(tensor: Tensor) -> bool:

@@ -9,8 +9,11 @@ from .. import _device
 from .. import _torch_private as private
 from .._errors import Failure, OOMGuardError, recognise
 from .._kinds import Kind
-from .effects import effects_of, prepare_undo
+from .._spill import cap
+from .._tree import tensors_in
+from .effects import effects_of
 from .evict import Graphs
+from .undo import never, prepare_undo
 
 
 class Context(Protocol):
@@ -21,8 +24,8 @@ class Context(Protocol):
     def rescued(self, freed: int) -> None:
         """Note that an operation fitted after ``freed`` bytes were moved off the device."""
 
-    def waits(self) -> Iterator[None]:
-        """Yield each time that another process has given memory back."""
+    def waits(self, failure: Failure | None) -> Iterator[None]:
+        """Yield each time that more memory has come within reach."""
 
     def give_up(self, failure: Failure, verdict: str) -> OOMGuardError: ...
 
@@ -42,9 +45,10 @@ def retrying(
     effects, undo, remedies = effects_of(func), None, None
     while True:
         try:
-            if undo is None and (not effects.plain or kwargs.get("inplace")):
-                undo = prepare_undo(effects, args, kwargs)
-            result = func(*args, **kwargs)
+            if undo is None and (not effects.plain or "out" in kwargs or "inplace" in kwargs):
+                undo = prepare_undo(func, effects, args, kwargs)
+            with cap.holding(undo is not never):
+                result = func(*args, **kwargs)
             break
         except RuntimeError as error:
             failure = recognise(error)
@@ -60,7 +64,7 @@ def retrying(
                 failure, f"{name} ran out of memory and {what}, so it was not repeated."
             )
         context.graphs.host_is_short |= failure.cause == "host_memory"
-        remedies = remedies or _Remedies(context, (args, kwargs))
+        remedies = remedies or _Remedies(context, failure, (args, kwargs))
         if not remedies.apply_next():
             raise context.give_up(failure, f"{name} does not fit, even with all else moved aside.")
     if remedies is not None:
@@ -69,11 +73,11 @@ def retrying(
 
 
 class _Remedies:
-    def __init__(self, context: Context, operands: Any) -> None:
+    def __init__(self, context: Context, failure: Failure, operands: Any) -> None:
         context.graphs.note(operands)
         self._context = context
         self._applied = 0
-        self._waits = context.waits()
+        self._waits = context.waits(failure)
         self.freed = 0
 
     def apply_next(self) -> bool:
@@ -92,12 +96,15 @@ class _Remedies:
 class Retry(private.DispatchMode):
     """Retries each operator that runs out of memory. It follows backward onto other threads."""
 
-    def __init__(self, context: Context, when: Callable[[], bool] | None = None) -> None:
+    def __init__(
+        self, context: Context, when: Callable[[], bool] | None = None, *, quiet: bool = True
+    ) -> None:
         super().__init__()
+        self.is_quiet = quiet
         self._context, self._when = context, when
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = retrying(self._context, func, args, kwargs, self._when)
-        if torch.is_grad_enabled():
-            self._context.graphs.note(result)
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(args)):
+            self._context.graphs.note_results(result)
         return result

@@ -10,7 +10,7 @@ from typing import IO
 
 import torch
 
-from .. import _host
+from .. import _device, _host
 from .. import _torch_private as private
 from .._sizes import format_size
 
@@ -59,7 +59,7 @@ def _close(file: IO[bytes]) -> None:
 
 
 def _buffer(storage: torch.UntypedStorage) -> memoryview:
-    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
+    return memoryview((ctypes.c_char * storage.nbytes()).from_address(private.address(storage)))
 
 
 class Stash:
@@ -80,6 +80,7 @@ class Stash:
                 self._host = torch.UntypedStorage(self._size)
             except RuntimeError:
                 raise NoRoom("the host's memory is full") from None
+            _device.synchronize(storage.device)  # it may have been made on another stream
             self._host.copy_(storage)  # blocking and pageable: pinned memory is scarcer still
 
     def load(self) -> torch.UntypedStorage:
@@ -96,3 +97,26 @@ class Stash:
                     storage.copy_(self._host)
             self._loaded = weakref.ref(storage)
         return storage
+
+
+def repack(tensors: list[torch.Tensor]) -> None:
+    """Take tensors off a fragmented card and put them back, close together.
+
+    Each was cut out of whichever large block was free, and keeps that block from being released.
+    Nobody may hold their addresses, and they are lost if this raises.
+    """
+    with private.unobserved():
+        dense = (each for each in tensors if each.is_cuda and each.layout is torch.strided)
+        storages = sorted({t.untyped_storage() for t in dense}, key=len, reverse=True)
+        room, size = _host.available(), sum(map(len, storages))
+        if not size or not _device.is_fragmented() or (room or 0) < size + _host.SPARE:
+            return
+        for device in {storage.device for storage in storages}:
+            _device.synchronize(device)
+        copies = [storage.cpu() for storage in storages]
+        for storage in storages:
+            storage.resize_(0)
+        _device.free_cache()
+        for storage, copy in zip(storages, copies, strict=True):
+            storage.resize_(len(copy))
+            storage.copy_(copy)

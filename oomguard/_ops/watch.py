@@ -19,11 +19,14 @@ class Watch(private.DispatchMode):
     ``restorable`` are the storages that may be written, and ``inputs`` the call's arguments.
     """
 
+    is_quiet = True
+
     def __init__(self, restorable: set[int | None], inputs: Any) -> None:
         super().__init__()
         self.objection: str | None = None
         self._own = set(restorable)
-        self._from_inputs = {private.storage_id(tensor) for tensor in tensors_in(inputs)}
+        with private.without_function_modes():
+            self._from_inputs = {private.storage_id(tensor) for tensor in tensors_in(inputs)}
         self._made: list[weakref.ref[torch.UntypedStorage]] = []
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

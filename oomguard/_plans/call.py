@@ -1,6 +1,6 @@
 """One call of a model, and the means to begin it again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -32,13 +32,17 @@ class Leak(Irreversible):
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
     """Like ``model.modules()``, without building each one's name."""
+    return [model, *modules_in(model)]
+
+
+def modules_in(model: nn.Module) -> Iterator[nn.Module]:
     found, seen = [model], {id(model)}
     for children in filter(None, map(private.children, found)):
         for child in children.values():
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 found.append(child)
-    return found
+                yield child
 
 
 class Weights:
@@ -62,6 +66,13 @@ class Weights:
             for name, tensor in before.items()
             if tensor is not None
         ]
+
+    def edits(self, tensors: Iterable[Tensor]) -> Edits:
+        """Watch ``tensors``. With cuDNN, ``flatten_parameters()`` moves an RNN's weights."""
+        pairs = zip(self._modules, self._tables, strict=True)
+        tables = [table for module, table in pairs if issubclass(type(module), nn.RNNBase)]
+        weights = (each for table in tables for each in table.values() if each is not None)
+        return Edits(tensors, {id(w) for w in weights if w.is_cuda and not w.is_complex()})
 
     def stand_ins(self) -> list[Tensor]:
         """Return a new leaf for each trainable parameter: same data, no gradient, no hooks."""
@@ -123,6 +134,10 @@ class Call:
         dim = batch_dim or 0
         return next((t.shape[dim] for t in self.inputs if not t.is_nested and t.dim() > dim), None)
 
+    def forget_inputs(self) -> None:
+        """Let go of the arguments' tensors, so that a forward that replaces one frees it."""
+        self.tree, self.inputs = flatten(((), {})), []
+
     @cached_property
     def is_compiled(self) -> bool:
         return any(map(private.is_compiled, self.modules))
@@ -141,7 +156,13 @@ class Start:
         self.state = Snapshot(call.modules, call.extra_state)
         self._containers = Snapshot((), (*call.args, *call.kwargs.values()), copy_tensors=False)
         self.random = Random(call.devices)
-        self.edits = Edits((*call.weights.all, *self.state.uncopied, *call.inputs))
+        self.edits = call.weights.edits((*call.weights.all, *self.state.uncopied, *call.inputs))
+
+    def kept(self) -> list[Tensor]:
+        """Return the tensors that have since been put on the model or into an argument."""
+        changes = self.state.changes(contents=False) | self._containers.changes()
+        values = (new for _, new in changes.values())
+        return [tensor for new in values for tensor in flatten(new).tensors().values()]
 
     def restore(self, *, everything: bool = False) -> None:
         self.state.restore(everything=everything)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _torch_private as private
 from .._errors import guard_error
 
 # Relative error allowed in values and in gradients. One ReLU that rounding tips over moves a
@@ -17,14 +18,21 @@ _TOLERANCES = {
     torch.float32: (1e-4, 1e-2),
     torch.complex64: (1e-4, 1e-2),
 }
+FINE = _TOLERANCES[torch.float32][0]
 _FLOAT64 = (1e-9, 1e-8)
 _SAMPLED = 64
 _MASKED = 1e30  # larger values, like NaN, would hide every difference beside them
+_Sample = Tensor | list[float]
 
 
 def tolerances(dtypes: Iterable[torch.dtype]) -> tuple[float, float]:
     """Return the tolerance for values and for gradients, by the coarsest of ``dtypes``."""
     return max((_TOLERANCES.get(dtype, _FLOAT64) for dtype in dtypes), default=_FLOAT64)
+
+
+def tolerance_for(dtype: torch.dtype, coarsest: Iterable[torch.dtype]) -> float:
+    """Return the tolerance for a repeat. Autocast and TF32 leave float64 alone."""
+    return tolerances((dtype, *coarsest) if dtype in _TOLERANCES else (dtype,))[0]
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -59,21 +67,37 @@ def close(first: Any, second: Any, tolerance: float = 0.0, floor: float = 0.0) -
 
 
 class Fingerprint:
-    """A few values of a result, by which to check that running it again gave the same."""
+    """A few values of a result. They stay on its device, so that taking them does not wait."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         plain = [t for t in tensors if type(t) is Tensor and t.layout is torch.strided]
         plain = [t.detach() for t in plain if not t.is_nested and t.is_floating_point()]
-        self._dtypes = {tensor.dtype for tensor in plain}
-        self._samples = [_sample(tensor) for tensor in plain if tensor.numel()]
+        self.dtypes = {tensor.dtype for tensor in plain}
+        self.shapes = [tensor.shape for tensor in plain]
+        with torch.no_grad(), private.without_autocast():
+            self.samples = [_sample(tensor) for tensor in plain if tensor.numel()]
 
-    def check(self, again: "Fingerprint", name: str, coarsest: Iterable[torch.dtype]) -> None:
-        tolerance = tolerances((*coarsest, *self._dtypes))[0]
-        if [*map(len, self._samples)] != [*map(len, again._samples)] or any(
-            math.dist(old, new) > tolerance * math.hypot(*old)
-            for old, new in zip(self._samples, again._samples, strict=True)
-        ):
+
+class Repeats:
+    """Collects second runs, and compares them with the first ones in one wait for the device."""
+
+    def __init__(self) -> None:
+        self._pairs: list[tuple[_Sample, _Sample, float, str]] = []
+
+    def add(
+        self, first: Fingerprint, again: Fingerprint, name: str, coarsest: list[torch.dtype]
+    ) -> None:
+        if first.shapes != again.shapes:
             raise unrepeatable(name)
+        tolerance = max((tolerance_for(dtype, coarsest) for dtype in first.dtypes), default=0.0)
+        pairs = zip(first.samples, again.samples, strict=True)
+        self._pairs += [(old, new, tolerance, name) for old, new in pairs]
+
+    def check(self) -> None:
+        for old, new, tolerance, name in self._pairs:
+            before, now = _read(old), _read(new)
+            if math.dist(before, now) > tolerance * math.hypot(*before):
+                raise unrepeatable(name)
 
 
 def unrepeatable(name: str) -> Exception:
@@ -87,10 +111,16 @@ def unrepeatable(name: str) -> Exception:
     )
 
 
-def _sample(tensor: Tensor) -> list[float]:
+def _sample(tensor: Tensor) -> _Sample:
     """Return evenly spread values and the typical size, without a temporary as large as it."""
     per_side = math.ceil(_SAMPLED ** (1 / max(sum(size > 1 for size in tensor.shape), 1)))
     spread = tensor[tuple(slice(None, None, -(-size // per_side)) for size in tensor.shape)]
-    typical = float(torch.linalg.vector_norm(tensor)) / math.sqrt(tensor.numel())
-    values = (*spread.flatten().tolist(), typical)
+    wide = torch.float32 if tensor.dtype is torch.float16 else None  # its norm would overflow
+    typical = torch.linalg.vector_norm(tensor, dtype=wide).div_(math.sqrt(tensor.numel()))
+    values = torch.cat([spread.flatten(), typical[None]])
+    return values.tolist() if values.is_cpu else values
+
+
+def _read(sample: _Sample) -> list[float]:
+    values = sample.tolist() if isinstance(sample, Tensor) else sample
     return [value if abs(value) < _MASKED else 0.0 for value in values]

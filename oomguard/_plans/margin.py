@@ -26,15 +26,20 @@ _PRODUCTS = {"mm", "addmm", "bmm", "convolution"}  # need their input and its gr
 class Footprint(private.DispatchMode):
     """Measures a forward: its largest activations, and what it still holds."""
 
+    is_quiet = True
+
     def __init__(self) -> None:
         super().__init__()
         self._made: dict[int | None, weakref.ref[torch.UntypedStorage]] = {}
         self._largest = self._largest_nonlinear = self._largest_factor = 0
+        self._reserve = 0  # an RNN's backward needs all of it at once, and a workspace like it
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         read = {private.storage_id(tensor): tensor for tensor in tensors_in((args, kwargs))}
         name = func.overloadpacket.__name__.rstrip("_")
+        if name == "_cudnn_rnn":
+            self._reserve = max(self._reserve, result[3].nbytes)
         nonlinear = name in _NONLINEAR
         # With frozen weights a product saves nothing of its input.
         saves = name in _PRODUCTS and sum(tensor.requires_grad for tensor in read.values()) > 1
@@ -52,11 +57,14 @@ class Footprint(private.DispatchMode):
 
     def least_shortfall(self) -> int:
         """Return the bytes that backward is sure to need beyond all that it can evict."""
-        return max(3 * self._largest_nonlinear, 2 * self._largest_factor) - self.held()
+        return (
+            max(3 * self._largest_nonlinear, 2 * self._largest_factor, self._reserve) - self.held()
+        )
 
     def likely_shortfall(self, weights: list[Tensor], *, generous: bool) -> int:
         """Add the gradients and some scratch space. Be ``generous`` if giving way costs nothing."""
         gradients = sum(w.nbytes for w in weights if w.is_leaf and w.grad is None)
+        gradients += 2 * self._reserve
         if generous:
             # Each piece makes a weight's gradient anew before adding it to the sum.
             newest = max((weight.nbytes for weight in weights), default=0)

@@ -21,7 +21,7 @@ from .._ops.evict import Graphs, Saved, is_movable
 from .._snapshot import Snapshot
 from .._tree import Path, Tree, flatten
 from .call import Unfit, Weights, modules_of
-from .compare import Fingerprint, unrepeatable
+from .compare import Fingerprint, Repeats, unrepeatable
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
@@ -74,11 +74,12 @@ class _Segment:
 
     def replay(self, last: int) -> None:
         """Fill the slots of the links up to ``last``."""
-        previous = None
+        previous, repeats = None, Repeats()
         for link in self.links[: last + 1]:
-            previous = self._replay_link(link, previous)
+            previous = self._replay_link(link, previous, repeats)
+        repeats.check()
 
-    def _replay_link(self, link: _Link, previous: Any) -> Any:
+    def _replay_link(self, link: _Link, previous: Any, repeats: Repeats) -> Any:
         name = type(link.module).__name__
         if link.edits.seen():
             raise RuntimeError(
@@ -103,7 +104,7 @@ class _Segment:
         ):
             result = _intercept.call_plainly(link.module, *link.template.build(leaves))
         assert link.fingerprint is not None
-        link.fingerprint.check(_fingerprint(result), name, link.ambient.coarsest())
+        repeats.add(link.fingerprint, _fingerprint(result), name, link.ambient.coarsest)
         if len(found) != len(link.slots):
             raise unrepeatable(name)
         for reference, saved in zip(link.slots, found, strict=True):
@@ -224,7 +225,7 @@ class Recompute:
             chained,
             Snapshot(modules),
             weights,
-            Edits(weights.trainable),
+            weights.edits(weights.trainable),
             Ambient({tensor.device for tensor in (*tensors.values(), *weights.all)}),
             [],
         )
@@ -248,10 +249,6 @@ def _blocks(model: nn.Module) -> tuple[dict[int, int], int]:
         if isinstance(stack, _CONTAINERS):
             units = (unit for unit in stack.children() if 2 * layers[id(unit)] <= total)
             blocks.update(id(unit) for unit in units if not any(map(_is_stack, modules_of(unit))))
-    # cuDNN keeps the state of an RNN's dropout where it cannot be rewound.
-    stuck = {id(m) for m in modules if isinstance(m, nn.RNNBase) and m.dropout and m.training}
-    if stuck and any(weight.is_cuda for weight in model.parameters()):
-        blocks -= {id(m) for m in modules if not stuck.isdisjoint(map(id, modules_of(m)))}
     return {key: layers[key] for key in blocks}, total
 
 

@@ -11,24 +11,22 @@ import torch
 from torch import Tensor
 
 from .. import _intercept
-from .._ambient import Ambient, eagerly
+from .._ambient import coarsest, eagerly
 from .._ops.evict import Graphs
 from .._tape.shedding import Shedding
 from .._tape.values import Replays
 from .call import Call
-from .compare import close, tolerances, unrepeatable
+from .compare import close, tolerance_for, unrepeatable
 
 
 def forward(
     call: Call, graphs: Graphs, keep: float, expected: float, on_refusal: Callable[[], None]
 ) -> tuple[Any, int]:
     """Return the result, and all the bytes that it would have saved. ``expected`` guesses them."""
-    name, coarsest = call.name, Ambient(call.devices).coarsest()
+    name, formats = call.name, coarsest(call.devices)
 
     def agree(again: Tensor, first: Tensor) -> bool:
-        return torch.equal(again, first) or close(
-            again, first, tolerances((*coarsest, first.dtype))[0]
-        )
+        return torch.equal(again, first) or close(again, first, tolerance_for(first.dtype, formats))
 
     def refusal() -> Exception:
         on_refusal()

@@ -19,11 +19,12 @@ from .._ambient import Ambient, without_cast_cache
 from .._batches import Layout, partition
 from .._errors import guard_error
 from .._ops.evict import Graphs, walk
+from .._ops.stash import repack
 from .._planner.ladder import Plan
 from .._snapshot import Snapshot
 from .._tree import Leaves, Path, Tree
 from .call import Call, Unfit
-from .compare import Fingerprint
+from .compare import Fingerprint, Repeats
 from .join import Joiner, Joining, divisors_of
 from .scalars import Reductions
 from .state import Carried, Tally
@@ -148,22 +149,30 @@ class Split:
     ) -> list[Any]:
         inputs = dict(zip(self._input_paths, saved, strict=False))
         upstream = dict(zip(self._output_paths, gradients, strict=True))
+        self._repeats = Repeats()
         with _intercept.handling(None):
             if torch.is_grad_enabled():
                 return self._backward_with_graph(inputs, list(saved[len(inputs) :]), upstream)
             sums: Leaves = {}
             self._evictions = self._graphs.evictions
-            self._graphs.last_resorts.append(self._merge_sums)
+            self._graphs.last_resorts.append(self._shrink_sums)
             try:
                 for index in reversed(range(len(self._windows))):
                     with self._state.again(), self._weights.swapped(self._stand_ins):
                         self._backward_piece(index, inputs, upstream, sums)
+                self._repeats.check()
                 weights = zip(self._weights.trainable, self._stand_ins, strict=True)
                 return [*map(sums.get, inputs), *(_still_to_add(*pair) for pair in weights)]
             finally:
-                self._graphs.last_resorts.remove(self._merge_sums)
+                self._graphs.last_resorts.remove(self._shrink_sums)
                 for stand_in in self._stand_ins:
                     stand_in.grad = None  # so that autograd may take the sum without a copy
+
+    def _shrink_sums(self) -> None:
+        self._merge_sums()
+        pairs = zip(self._weights.trainable, self._stand_ins, strict=True)
+        sums = (s.grad for w, s in pairs if not w.is_leaf or s.grad is not w.grad)
+        repack([each for each in sums if each is not None])
 
     def _merge_sums(self) -> None:
         """With no room for both, add the pieces straight to the gradients from earlier steps."""
@@ -219,6 +228,7 @@ class Split:
             for slot, gradient in zip(wanted, found, strict=False):
                 if gradient is not None:
                     sums[slot] = gradient if sums[slot] is None else sums[slot] + gradient
+        self._repeats.check()
         return sums
 
     def _cut(self, inputs: Leaves, index: int) -> Tree:
@@ -227,10 +237,10 @@ class Split:
 
     def _replay(self, index: int, piece: Tree) -> dict[Path, Tensor]:
         ambient, fingerprint = self._replays[index]
-        with ambient.again():
+        with ambient.again(), private.aloud():
             result = self._recipe.joining.open(self._forward(*piece.build()), self._windows[index])
         outputs = {path: out for path, out in result.tensors().items() if out.requires_grad}
-        fingerprint.check(Fingerprint(outputs.values()), self._name, ambient.coarsest())
+        self._repeats.add(fingerprint, Fingerprint(outputs.values()), self._name, ambient.coarsest)
         return outputs
 
     def _roots(self, index: int, outputs: Leaves, upstream: Leaves) -> tuple[list[Any], list[Any]]:

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .. import _device
 from .. import _torch_private as private
+from .._ambient import TF32
 from .._ops.effects import effects_of, named_arguments
 from .._ops.watch import Watch
 from .._tree import tensors_in
-from .call import Irreversible, Unfit
+from . import bounds
+from .call import Call, Irreversible, Unfit
 
 # What each kind of draw is replaced by. These values keep every unit under dropout.
 _FIXED_DRAWS = {
@@ -20,22 +24,26 @@ _FIXED_DRAWS = {
     **dict.fromkeys(("randn", "randn_like", "normal"), 0.5),
     **dict.fromkeys(("randint", "randint_like"), 0.0),
 }
+_HIDDEN_PRODUCTS = ("_trilinear", "_euclidean_dist", "_addmm_activation", "affine_grid_generator")
 
 
 class Strict(Watch):
     """Stops the forward before it does what could not be undone."""
+
+    is_quiet = False
 
     def object(self, reason: str) -> None:
         raise Irreversible(reason)
 
 
 class Trial(Strict):
-    """Also fixes random draws, and checks indices: on CUDA a bad one would end the process."""
+    """Also fixes random draws, and keeps a wrong cut from ending the process."""
 
     def __init__(self, restorable: set[int | None], inputs: Any) -> None:
         super().__init__(restorable, inputs)
         self.draws = 0
-        self.dtypes: set[torch.dtype] = set()
+        self.dtypes: set[torch.dtype] = set()  # that anything was rounded to
+        self.route: list[Any] = []  # the operators, with the shapes of their results
         self.reads_data = False  # a number taken from the samples steers the forward
         self.in_backward = False
 
@@ -49,29 +57,61 @@ class Trial(Strict):
             raise Unfit("talks to other ranks in backward")
         return self.execute(func, args, kwargs)
 
+    def hand_out(self, storage: torch.UntypedStorage) -> None:
+        """Stop the forward before it gives a piece to a kernel from outside PyTorch."""
+        if storage.device.type != "cpu" and private.id_of(storage) in self._from_inputs:
+            raise Unfit("runs a kernel of its own, which a wrong cut of the batch could crash")
+
     def execute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__.rstrip("_")
         given = named_arguments(func, args, kwargs)
-        _check_indices(name, given)
         if name == "_local_scalar_dense" and args[0].dtype != torch.bool:
             self.reads_data |= self.depends_on_inputs(args[0])
-        if given.get("dropout_p"):
-            result = func(**(given | {"dropout_p": 0.0}))
-        elif effects_of(func).random and "attention" not in name and given.get("dropout", 1):
-            result = self._draw(name, given, func(*args, **kwargs))
+        is_off = not given.get("dropout", 1) or given.get("train") is False
+        if effects_of(func).random and "attention" not in name and not is_off:
+            result = self._draw(func, name, args, kwargs)
         else:
+            if not self.in_backward:  # which repeats the indices of its forward
+                self._check(func, name, given)
+            if given.get("dropout_p"):
+                args, kwargs = (), given | {"dropout_p": 0.0}
             result = func(*args, **kwargs)
-        self.dtypes.update(tensor.dtype for tensor in tensors_in(result))
+        self._note(name, list(tensors_in(result)))
         return result
 
-    def _draw(self, name: str, given: dict[str, Any], result: Any) -> Any:
+    def _check(self, func: Any, name: str, given: dict[str, Any]) -> None:
+        if bounds.check(func, name, given):
+            return
+        tensors = list(tensors_in(given))
+        if all(tensor.is_cpu for tensor in tensors):
+            return
+        cut = [tensor for tensor in tensors if self.depends_on_inputs(tensor)]
+        if func.namespace == "aten" or not bounds.are_harmless(cut):
+            raise Unfit(f"uses {name}, which a wrong cut of the batch could crash")
+
+    def _note(self, name: str, results: list[Tensor]) -> None:
+        kind = _kind_of_product(name)
+        for tensor in results:
+            self.dtypes.add(tensor.dtype)
+            self.route.append((name, tensor.is_nested or tensor.shape))
+            if kind and tensor.dtype is torch.float32 and _device.uses_tf32(tensor.device, kind):
+                self.dtypes.add(TF32)
+
+    def _draw(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = named_arguments(func, args, kwargs)
+        is_shifted = name == "normal" and any(
+            isinstance(given.get(k), Tensor) for k in ("mean", "std")
+        )
+        if is_shifted or (name not in _FIXED_DRAWS and name != "native_dropout"):
+            raise Unfit(f"draws random numbers ({name}) in a way that cannot be checked")
+        if name == "bernoulli":  # its kernel asserts on the probabilities
+            result = given.get("out", args[0]) if effects_of(func).in_place else None
+            result = torch.empty_like(args[0]) if result is None else result
+        else:
+            result = func(*args, **kwargs)
         if name == "native_dropout":
             result[0].copy_(given["input"])
             result[1].fill_(True)
-        elif name not in _FIXED_DRAWS or (
-            name == "normal" and isinstance(given.get("mean"), Tensor)
-        ):
-            raise Unfit(f"draws random numbers ({name}) in a way that cannot be checked")
         else:
             low, high = given.get("from", given.get("low", 0)), given.get("to", 1)
             result.fill_(low + _FIXED_DRAWS[name] * (high - low))
@@ -80,40 +120,27 @@ class Trial(Strict):
         return result
 
 
-def _check_indices(name: str, given: dict[str, Any]) -> None:
-    source = given.get("self", given.get("weight"))
-    if name in ("index", "index_put", "_index_put_impl"):
-        dim = 0
-        for index in given["indices"]:
-            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
-            if index is not None and not is_mask and dim < source.dim():  # type: ignore[union-attr]
-                _check_range(index, source.shape[dim])  # type: ignore[union-attr]
-            dim += index.dim() if is_mask else 1
-    elif not isinstance(source, Tensor) or source.dim() == 0:
-        return
-    elif name == "embedding":
-        _check_range(given["indices"], len(source))
-    elif name.startswith("nll_loss") and "backward" not in name:
-        target = given["target"]
-        _check_range(
-            target[target != given["ignore_index"]], source.shape[min(source.dim() - 1, 1)]
-        )
-    elif isinstance(given.get("index"), Tensor):
-        _check_range(
-            given["index"], source.shape[given["dim"]] if "dim" in given else source.numel()
-        )
-
-
-def _check_range(index: Tensor, size: int) -> None:
-    if index.numel() and not -size <= int(index.min()) <= int(index.max()) < size:
-        raise IndexError("an index points outside the piece")
+@cache
+def _kind_of_product(name: str) -> str | None:
+    """Name the TF32 switch that an operator follows, if it multiplies matrices."""
+    if "convolution" in name or "_rnn" in name:
+        return "rnn" if "_rnn" in name else "conv"
+    is_product = name.endswith(("mm", "mv")) or "attention" in name or "transformer" in name
+    return "matmul" if is_product or name in _HIDDEN_PRODUCTS else None
 
 
 @contextmanager
-def frozen(norms: list[Any]) -> Iterator[None]:
-    """Make BatchNorm layers use fixed statistics, to see whether anything else mixes samples."""
+def frozen(call: Call) -> Iterator[None]:
+    """Make BatchNorm layers use fixed statistics, to see whether anything else mixes samples.
+
+    RNNs lose their dropout: cuDNN draws it inside its kernel, where it cannot be fixed.
+    """
+    norms = call.batch_norms
+    rnns = [(rnn, rnn.dropout) for rnn in call.modules if isinstance(rnn, nn.RNNBase)]
     before = [(norm, norm.training, dict(private.buffers(norm))) for norm in norms]
     try:
+        for rnn, _ in rnns:
+            rnn.dropout = 0.0
         for norm in norms:
             norm.training = False
             if norm.running_mean is None:
@@ -123,6 +150,8 @@ def frozen(norms: list[Any]) -> Iterator[None]:
                 )
         yield
     finally:
+        for rnn, dropout in rnns:
+            rnn.dropout = dropout
         for norm, training, buffers in before:
             norm.training = training
             private.buffers(norm).update(buffers)

@@ -1,6 +1,6 @@
 """Run a model once on what it is given, recomputing and offloading as a plan says."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -33,12 +33,21 @@ def forward(
         # TorchScript's optimised graphs keep their activations where they cannot be moved.
         stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         stack.enter_context(eagerly())
-        stack.enter_context(_intercept.handling(handler))
+        stack.enter_context(
+            _intercept.handling(handler or (_in_small_steps if plan.offload else None))
+        )
         if plan.offload and handler is None:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, Saved.get))
-        result = _intercept.call_plainly(model, args, kwargs)
+        call = _in_small_steps if plan.offload else _intercept.call_plainly
+        result = call(model, args, kwargs)
     if handler is not None:
         handler.finish()
     if plan.offload:
         graphs.sweep()
     return result
+
+
+def _in_small_steps(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an RNN without cuDNN, whose one operation saves all its steps in one block."""
+    with torch.backends.cudnn.flags(False) if isinstance(module, nn.RNNBase) else nullcontext():
+        return _intercept.call_plainly(module, args, kwargs)

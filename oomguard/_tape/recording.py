@@ -15,7 +15,7 @@ from .. import _torch_private as private
 from .._ops.effects import effects_of, written_by
 from .._ops.evict import Saved
 from .._tree import tensors_in
-from .costs import BATCH_NORMS, cost_of, is_replayable, name_of
+from .costs import BATCH_NORMS, cost_of, is_product, is_replayable, name_of
 from .values import Layout, Op, Operand, Value, copy_of
 
 _SMALL = 2**14  # bytes; what cannot be made again is copied up to this size
@@ -41,6 +41,8 @@ class Recording(private.DispatchMode):
         super().__init__()
         self.places: weakref.WeakKeyDictionary[UntypedStorage, Place] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
+        self._exposed: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._streams: dict[torch.device, int] = {}
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func.is_view:
@@ -48,7 +50,8 @@ class Recording(private.DispatchMode):
         written = written_by(func, args, kwargs)
         op = self._describe(func, _without_statistics(func, args), kwargs, written)
         for tensor in written:
-            self._before_write(tensor)
+            if private.storage_id(tensor) is not None:
+                self._before_write(tensor.untyped_storage(), tensor.dtype)
         result = func(*args, **kwargs)
         results = list(tensors_in(result))
         if op is None or not all(map(is_plain, results)):
@@ -57,6 +60,14 @@ class Recording(private.DispatchMode):
         for tensor in results:
             self._note_result(op, tensor, args)
         return result
+
+    def hand_out(self, storage: UntypedStorage) -> None:
+        """From now on a kernel from outside PyTorch may write to ``storage``, at any time."""
+        if storage not in self._exposed:
+            self._exposed.add(storage)
+            if place := self.places.get(storage):
+                with private.without_dispatch_mode(self):
+                    self._before_write(storage, place.value.dtype)
 
     def place_of(self, tensor: Tensor) -> Place:
         storage = tensor.untyped_storage()
@@ -77,12 +88,19 @@ class Recording(private.DispatchMode):
             or private.inside_function_forward()  # which may hand any buffer to a foreign kernel
             or not all(map(is_plain, tensors))
             or next(tensors_in(kwargs), None) is not None
+            or (self._exposed and any(t.untyped_storage() in self._exposed for t in tensors))
+            or self._is_on_side_stream(tensors[0].device)  # a replay would not wait for it
         ):
             return None
         inputs: list[Value] = []
         operands = self._operands(args, written, inputs)
         number, dtype = next(self._numbers), torch.get_default_dtype()
-        return Op(number, func, operands, kwargs, inputs, 0, dtype, [])
+        switches = private.kernel_switches() if is_product(func) else None
+        return Op(number, func, operands, kwargs, inputs, 0, dtype, switches, [])
+
+    def _is_on_side_stream(self, device: torch.device) -> bool:
+        stream = private.stream_of(device)
+        return self._streams.setdefault(device, stream) != stream
 
     def _operands(self, item: Any, written: list[Tensor], inputs: list[Value]) -> Any:
         if isinstance(item, list | tuple):
@@ -101,15 +119,12 @@ class Recording(private.DispatchMode):
                 value.pin = Saved(copy_of(tensor.untyped_storage()))
         return value
 
-    def _before_write(self, tensor: Tensor) -> None:
-        if private.storage_id(tensor) is None:
-            return
-        storage = tensor.untyped_storage()
+    def _before_write(self, storage: UntypedStorage, dtype: torch.dtype) -> None:
         if place := self.places.get(storage):
             old = place.value
             if old.pin is not None and old.pin.storage() is storage:
                 old.pin = Saved(copy_of(storage))
-            place.hold(_unknown(tensor))
+            place.hold(Value(storage.nbytes(), dtype))
             place.writes += 1
 
     def _note_result(self, op: Op, tensor: Tensor, args: tuple[Any, ...]) -> None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, UntypedStorage
 
+from .. import _pointers
 from .. import _torch_private as private
 from .._ops.evict import Saved, is_movable
 from .costs import is_product
@@ -62,7 +63,11 @@ class Shedding:
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with self._recording, torch.autograd.graph.saved_tensors_hooks(self._pack, Saved.get):
+            with (
+                self._recording,
+                _pointers.watching(self._recording.hand_out),
+                torch.autograd.graph.saved_tensors_hooks(self._pack, Saved.get),
+            ):
                 yield
             self._expected = 0
             self._reconsider()

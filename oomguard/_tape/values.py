@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -48,6 +49,7 @@ class Op:
     inputs: list["Value"]
     cost: int
     dtype: torch.dtype  # the default
+    switches: list[Any] | None  # which choose a product's kernel
     outputs: list[tuple["weakref.ref[Value]", Layout]]
 
 
@@ -129,7 +131,10 @@ class _Replay:
                 self._run_op(op)
 
     def _run_op(self, op: Op) -> None:
-        with default_dtype(op.dtype):
+        with (
+            default_dtype(op.dtype),
+            private.switched_to(op.switches) if op.switches else nullcontext(),
+        ):
             results = list(tensors_in(op.func(*self._fill(op.args), **op.kwargs)))
         for value in op.inputs:
             self._uses[value] -= 1

@@ -23,7 +23,7 @@ def execute(arguments: argparse.Namespace) -> int:
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # which the demo does not use
     import torch
 
-    from .. import _device, oomguard
+    from .. import _device, _limits, oomguard
     from ..testing import memory_limit
     from ._demo_training import Training
 
@@ -32,7 +32,7 @@ def execute(arguments: argparse.Namespace) -> int:
     print(f"Training a small language model on Python's own documentation, on {device}.")
 
     print("\n1. With room")
-    with _device.measured() as roomy_peak:
+    with _limits.measured() as roomy_peak:
         roomy = _train(Training(device), nullcontext)
     limit = int(_SHARE * roomy_peak[0])
     print(f"   peak {format_size(roomy_peak[0])}")
@@ -48,7 +48,7 @@ def execute(arguments: argparse.Namespace) -> int:
         return 1
 
     print("\n3. On the same card, inside 'with oomguard():'")
-    with _device.measured(limit) as guarded_peak:
+    with _limits.measured(limit) as guarded_peak:
         guarded = _train(Training(device), oomguard)
     print(f"   peak {format_size(guarded_peak[0])}")
 

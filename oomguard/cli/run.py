@@ -85,10 +85,10 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _switch_on(options: dict[str, Any], limit: int | None, stack: ExitStack) -> None:
-    from .. import _device, install, uninstall
+    from .. import _limits, install, uninstall
 
     if limit is not None:
-        stack.enter_context(_device.limited_from_first_use(limit))
+        stack.enter_context(_limits.limited_from_first_use(limit))
     install(**options)
     stack.callback(uninstall)
 

@@ -2,9 +2,10 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from operator import attrgetter
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -12,10 +13,16 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
-from torch.utils import _python_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ._errors import note_in_passing
+from .modes import DispatchMode as DispatchMode
+from .modes import aloud as aloud
+from .modes import is_symbolic
+from .modes import route_new_operators as route_new_operators
+from .modes import unobserved as unobserved
+from .modes import without_dispatch_mode as without_dispatch_mode
+from .switches import allows_tf32 as allows_tf32
+from .switches import kernel_switches as kernel_switches
+from .switches import switched_to as switched_to
 
 BatchNorm = _BatchNorm
 # What an RNN caches of its weights.
@@ -24,6 +31,8 @@ RNN_CACHES = ("_flat_weights", "_flat_weight_refs")
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _VIEWS = torch._C.DispatchKey.ADInplaceOrView
 _version_of = attrgetter("_version")
+_size_of = torch._C.TensorBase.numel  # a resize that fails changes nothing else
+_address_of = torch._C.TensorBase.data_ptr
 
 # A module's own tables. Writing to that of the parameters swaps them.
 children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
@@ -32,48 +41,6 @@ buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 forward_hooks: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter(
     "_forward_pre_hooks", "_forward_hooks"
 )
-
-
-class DispatchMode(TorchDispatchMode):
-    """A dispatch mode that leaves compiled code compiled and tensor subclasses to themselves."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not isinstance(func, torch._ops.OpOverload):
-            return func(*args, **(kwargs or {}))
-        if types and any(k.__torch_dispatch__ is not Tensor.__torch_dispatch__ for k in types):
-            return NotImplemented  # the subclass goes first, and we see the operations it runs
-        try:
-            return self.run(func, args, kwargs or {})
-        except RuntimeError as error:
-            note_in_passing(error)
-            raise
-
-    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
-
-    def decomposed(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run a composite operator's parts through this mode, or return NotImplemented.
-
-        Autograd normally takes composites apart before a mode sees them. Inference mode does not.
-        """
-        if not _is_composite(func):
-            return NotImplemented
-        with self:
-            return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-@cache
-def _is_composite(func: Any) -> bool:
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    with suppress(RuntimeError):  # TorchScript's own operators are unknown to the dispatcher
-        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
-    return False
 
 
 @cache
@@ -85,20 +52,24 @@ def arguments_of(func: Any) -> tuple[tuple[str, bool], ...]:
     )
 
 
-class unobserved:
-    """Hide our own bookkeeping from every mode, a rehearsed memory limit included."""
+def updates_an_argument(func: Any) -> bool:
+    """Say whether an operator writes to an argument that is not there just to take its result."""
+    written = (a for a in func._schema.arguments if a.alias_info and a.alias_info.is_write)
+    return any(not argument.is_out for argument in written)
 
-    __slots__ = ("_dispatch", "_functions")
 
-    def __enter__(self) -> None:
-        self._functions = torch._C.DisableTorchFunction()
-        self._dispatch = torch._C._DisableTorchDispatch()
-        self._functions.__enter__()
-        self._dispatch.__enter__()
-
-    def __exit__(self, *details: Any) -> None:
-        self._dispatch.__exit__(*details)
-        self._functions.__exit__(*details)
+def operators_behind(func: Any) -> list[Any]:
+    """Return an operator itself, or the operators that go by a built-in function's name."""
+    if isinstance(func, torch._ops.OpOverload):
+        return [func]
+    name = getattr(func, "__name__", "")
+    if not isinstance(func, torch._ops.OpOverloadPacket | FunctionType) and name:
+        func = getattr(torch.ops.aten, name, None)
+    if not isinstance(func, torch._ops.OpOverloadPacket):
+        return []
+    overloads = (getattr(func, overload) for overload in func.overloads())
+    # TorchScript adds overloads for lists, strings and numbers.
+    return [each for each in overloads if torch._C._dispatch_has_kernel(each.name())]
 
 
 def without_function_modes() -> AbstractContextManager[Any]:
@@ -107,14 +78,6 @@ def without_function_modes() -> AbstractContextManager[Any]:
 
 def without_autocast() -> AbstractContextManager[Any]:
     return torch._C._DisableAutocast()  # type: ignore[no-any-return]
-
-
-@contextmanager
-def without_dispatch_mode(mode: TorchDispatchMode | None) -> Iterator[None]:
-    """Take ``mode`` off for a while, if it is the innermost."""
-    is_innermost = mode is not None and _python_dispatch._get_current_dispatch_mode() is mode
-    with _python_dispatch._pop_mode_temporarily() if is_innermost else nullcontext():
-        yield
 
 
 def add_mode(mode: TorchFunctionMode) -> None:
@@ -163,11 +126,12 @@ def version(tensor: Tensor) -> int:
 
 
 def edit_marks(tensors: list[Tensor]) -> list[int | None]:
-    """Return numbers that change when a tensor is edited in place or given other data."""
-    try:
-        return [*map(_version_of, tensors), *map(Tensor.data_ptr, tensors)]
-    except RuntimeError:  # some tensor has no count of edits, or no data of its own
-        return [*map(version, tensors), *map(storage_id, tensors)]
+    """Return numbers that change when a tensor is edited, resized or given other data."""
+    with without_function_modes():
+        try:
+            return [*map(_version_of, tensors), *map(_address_of, tensors), *map(_size_of, tensors)]
+        except RuntimeError:  # some tensor has no count of edits, or no data of its own
+            return [*map(version, tensors), *map(storage_id, tensors)]
 
 
 def alias(tensor: Tensor) -> Tensor:
@@ -187,6 +151,11 @@ def storage_id(tensor: Tensor) -> int | None:
 
 def id_of(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
+
+
+def address(storage: torch.UntypedStorage) -> int:
+    """Return where the bytes are, without this counting as handing them out."""
+    return int(torch._C.StorageBase.data_ptr(storage))  # type: ignore[attr-defined]
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:
@@ -248,6 +217,7 @@ def is_transforming() -> bool:
         torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
+        or is_symbolic()
     )
 
 
@@ -279,6 +249,11 @@ def refresh_rnn(module: nn.RNNBase) -> None:
     weights = [getattr(module, name, None) for name in module._flat_weights_names]
     references = [None if weight is None else weakref.ref(weight) for weight in weights]
     vars(module).update(zip(RNN_CACHES, (weights, references), strict=True))
+
+
+def stream_of(device: torch.device) -> int:
+    """Return the address of the stream that ``device``'s work now goes to. It is quick."""
+    return int(torch._C._cuda_getCurrentRawStream(device.index)) if device.type == "cuda" else 0
 
 
 def backward_keeps_graph() -> bool:

@@ -1,0 +1,105 @@
+"""Take back what an operation did before it ran out of memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _device, _host
+from .. import _torch_private as private
+from .._ambient import TorchRandom, generator_saver
+from .._contents import copy_all
+from .._tree import tensors_in
+from .effects import Effects, named_arguments, written_by
+
+Undo = Callable[[], bool]  # says whether it could
+_Step = Callable[[], object]
+
+
+def never() -> bool:
+    return False
+
+
+def prepare_undo(func: Any, effects: Effects, args: Any, kwargs: dict[str, Any]) -> Undo:
+    if effects.once:
+        return never
+    if effects.only_writes and args and isinstance(args[0], Tensor) and "out" not in kwargs:
+        first, edits = args[0], private.version(args[0])
+        return lambda: private.version(first) == edits
+    with private.without_function_modes():
+        return _prepare(func, effects, args, kwargs)
+
+
+def _prepare(func: Any, effects: Effects, args: Any, kwargs: dict[str, Any]) -> Undo:
+    if effects.spends:
+        return _keep_reserve(named_arguments(func, args, kwargs)["reserve"], list(tensors_in(args)))
+    if hasattr(func, "overloadpacket"):
+        written = written_by(func, args, kwargs) if effects.resizes else []
+        outputs = [tensor for tensor in tensors_in(kwargs) if any(tensor is w for w in written)]
+    else:
+        outputs = list(tensors_in(kwargs.get("out")))
+        written = outputs or (list(tensors_in(args[:1])) if effects.resizes else [])
+    others = [each for each in tensors_in(kwargs) if all(each is not out for out in outputs)]
+    inputs = [*tensors_in(args), *others]
+    shared = {*map(private.storage_id, outputs)} & {*map(private.storage_id, inputs)}
+    if shared and not effects.pointwise:  # it may already have overwritten what it reads
+        return never
+
+    steps: list[_Step] = [_keep_shape(each) for each in written if _has_plain_shape(each)]
+    if effects.random:
+        devices = {tensor.device for tensor in (*inputs, *outputs)}
+        if kwargs.get("device") is not None:
+            devices.add(torch.device(kwargs["device"]))
+        steps.append(generator_saver(kwargs.get("generator")) or TorchRandom(devices).restore)
+    if effects.statistics:
+        vectors = [t for t in inputs[1:] if t.dim() == 1 and not t.requires_grad]
+        steps += [each.restore for each in copy_all(vectors)]
+    # A function of several operators counts an edit for each one that came to its end.
+    targets = inputs[:1] if effects.statistics else inputs
+    versions = [*map(private.version, targets)]
+
+    def undo() -> bool:
+        with private.unobserved():
+            is_untouched = [*map(private.version, targets)] == versions
+            for step in steps:
+                step()
+            versions[:] = map(private.version, targets)
+        return is_untouched
+
+    return undo
+
+
+def _has_plain_shape(tensor: Tensor) -> bool:
+    is_plain = tensor.layout is torch.strided and not tensor.is_nested
+    return is_plain and not nn.parameter.is_lazy(tensor)
+
+
+def _keep_shape(tensor: Tensor) -> _Step:
+    """A failed resize leaves the new shape on the old bytes, and a second one then does nothing."""
+    shape, stride, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
+
+    def restore() -> None:
+        if tensor.shape != shape:
+            with torch.no_grad():
+                tensor.as_strided_(shape, stride, offset)
+
+    return restore
+
+
+def _keep_reserve(reserve: Tensor, operands: list[Tensor]) -> Undo:
+    """Copy an RNN's reserve space to the host, if the card is full enough for that to pay."""
+    card, host = _device.memory(reserve.device), _host.available()
+    needs = 4 * sum(tensor.nbytes for tensor in operands)  # its results and its workspace
+    is_roomy = card is not None and card.room - card.allocated > needs
+    if is_roomy or (host is not None and host < reserve.nbytes + _host.SPARE):
+        return never
+    with private.unobserved():
+        copy = reserve.to("cpu", copy=True)
+
+    def undo() -> bool:
+        with private.unobserved():
+            reserve.data.copy_(copy)
+        return True
+
+    return undo
