@@ -24,6 +24,9 @@ _SPLITTABLE = {
 def idle() -> Iterator[Row]:
     """model | plain step, ms | calm block over the plain step"""
     for name, (make, rounds) in _IDLE.items():
+        if need := workloads.missing_for(make):
+            yield name, f"needs {need}"
+            continue
         training = Training(make)
         plain, guarded = training.timed(training.plain), settled(training.timed(training.guarded))
         yield (

@@ -9,6 +9,7 @@ from . import card
 
 Timed = Callable[[], float]  # makes one step and returns its seconds
 Row = tuple[object, ...]
+is_quick = False
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ def paired(base: Timed, *others: Timed, rounds: int) -> list[Ratio]:
     """Return each of ``others`` over ``base``. Every other round runs them in reverse order."""
     steps = [base, *others]
     times: list[list[float]] = [[] for _ in steps]
-    for index in range(rounds):
+    for index in range(min(rounds, 8) if is_quick else rounds):
         for step, found in list(zip(steps, times, strict=True))[:: -1 if index % 2 else 1]:
             found.append(step())
     return [median([a / b for a, b in zip(each, times[0], strict=True)]) for each in times[1:]]

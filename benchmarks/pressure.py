@@ -11,7 +11,7 @@ from torch.nn.utils import parameters_to_vector
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from . import card, workloads
+from . import card, pairing, workloads
 from .pairing import Row, Timed, median, paired, seconds
 from .training import SETTLING, Training, settled
 
@@ -77,8 +77,11 @@ def yolov5() -> Iterator[Row]:
 def first_step() -> Iterator[Row]:
     """model | the first step in half the memory, over the plain step"""
     for name, make in {**_MODELS, "YOLOv5s (recompute)": workloads.yolov5s}.items():
+        if need := workloads.missing_for(make):
+            yield name, f"needs {need}"
+            continue
         ratios = []
-        for _ in range(7):
+        for _ in range(2 if pairing.is_quick else 7):
             training = Training(make)
             guarded = training.timed(partial(training.guarded, exact=True), training.room(0.5))
             ratios.append(guarded() / seconds(training.plain))

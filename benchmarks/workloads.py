@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -94,6 +95,11 @@ def yolov5s() -> Workload:
     samples, side = (32, 640) if ON_GPU else (16, 256)
     boxes = torch.cat([torch.randint(3, (samples, 1)), 0.2 + 0.4 * torch.rand(samples, 4)], 1)
     return Workload(model, (torch.rand(samples, 3, side, side), boxes), loss)
+
+
+def missing_for(make: Callable[[], Workload]) -> str | None:
+    """Name the package that a workload lacks. Few machines have this one."""
+    return "yolov5" if make is yolov5s and find_spec("yolov5") is None else None
 
 
 def tiny_layers(layers: int = 100, samples: int = 32) -> Workload:

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,8 @@ def fresh_state():
     torch.manual_seed(0)
     _events._recent.clear()
     _accumulate._learned.clear()
+    # Once anything has been compiled, the guard's modes are no longer quiet.
+    getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {}).clear()
     yield
     torch.set_default_dtype(torch.float32)
     assert _intercept.current() is None

@@ -11,6 +11,7 @@ from oomguard import ApproximateStepWarning, OOMGuardError, oomguard
 
 from harness import measure, room
 from parts import Step, assert_same
+from sampling import sample
 
 WIDTH = 12
 
@@ -74,7 +75,7 @@ def _random_step(seed):
     return Step([model], body, [x] if x.requires_grad and x.is_leaf else [])
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 15) for start in range(0, 60, 15)], ids=str)
+@pytest.mark.parametrize("seeds", sample([range(n, n + 15) for n in range(0, 60, 15)], 2), ids=str)
 def test_exact_or_warned_or_refused(seeds):
     exact = 0
     for seed in seeds:

@@ -1,11 +1,48 @@
+"""These tests run on a real card if there is one, and else on the softcard.
+
+The softcard has to be loaded before torch. So each file then runs in a process of its own, as
+``python -m softcard pytest FILE``, and counts here as one test.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
+
+TESTS = Path(__file__).parents[1]
+
+
+class OnSoftcard(pytest.File):
+    def collect(self):
+        yield pytest.Function.from_parent(self, name="on_the_softcard", callobj=self.run)
+
+    def run(self):
+        if sys.platform != "linux" or not (torch.version.cuda or "").startswith("13."):
+            pytest.skip("needs a card, or for the softcard Linux and a CUDA 13 build of PyTorch")
+        done = subprocess.run(
+            [sys.executable, "-m", "softcard", "pytest", "-q", str(self.path)],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (TESTS.parent, TESTS)))},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+        if done.returncode:
+            pytest.fail(done.stdout[-20_000:], pytrace=False)
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if not torch.cuda.is_available() and "softcard" not in sys.modules:
+        return OnSoftcard.from_parent(parent, path=module_path)
 
 
 @pytest.fixture(autouse=True)
 def on_cuda(fresh_state):
-    if not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
+    """Make tensors on the card, in float32."""
+    torch.set_default_dtype(torch.float32)
     with torch.device("cuda"):
         yield
     torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""The zoo on a real card, under the real per-process limit."""
+"""The zoo on CUDA tensors, each step in half of its activation memory."""
 
 import gc
 from contextlib import contextmanager, suppress
@@ -6,59 +6,72 @@ from contextlib import contextmanager, suppress
 import pytest
 import torch
 
-from oomguard import OOMGuardError, events, oomguard
-from oomguard.testing import memory_limit
+from oomguard import oomguard
 
+from cards import capacity, refusals
 from parts import assert_same, build
-from zoo import ZOO
+from zoo import ZOO, exact_or_refused
 
-BLOCK = 32 * 1024
+MiB = 2**20
+BLOCK = 8 * 1024
+SHARES = {  # of the small tensors and of the large ones, where half of each will not do
+    "contrastive_loss_over_two_calls": (0.6, 0),  # half has the bytes, but in holes too small
+    "torchvision_resnet": (0.5, 0.75),  # one operation holds most of the large ones
+}
+
+
+@pytest.fixture(autouse=True)
+def float64(on_cuda):
+    torch.set_default_dtype(torch.float64)
 
 
 @contextmanager
-def room(size):
-    """Leave ``size`` bytes free. The limit moves in steps of 2 MiB, so ballast fills the rest."""
+def room(small, large):
+    """Leave so many bytes for tensors of up to 1 MiB, and so many for larger ones.
+
+    The allocator has a pool for each, and takes 2 or 20 MiB at a time. Ballast fills the rest.
+    """
     gc.collect()
     torch.cuda.empty_cache()
-    with memory_limit(torch.cuda.memory_reserved() + size + 2**21):
-        ballast = []
-        with suppress(torch.OutOfMemoryError):
+    ballast = {}
+    for block, size, segment in ((MiB + 512, large, 20 * MiB), (BLOCK, small, 2 * MiB)):
+        blocks, more = ballast.setdefault(block, []), (size // segment + 1) * segment * (size > 0)
+        with capacity(torch.cuda.memory_reserved() + more), suppress(torch.OutOfMemoryError):
             while True:
-                ballast.append(torch.empty(BLOCK, dtype=torch.uint8))
-        ballast.sort(key=torch.Tensor.data_ptr)
-        del ballast[: size // BLOCK]
+                blocks.append(torch.empty(block, dtype=torch.uint8))
+    total = torch.cuda.memory_reserved()
+    for block, count in ((MiB + 512, -(-large // MiB)), (BLOCK, small // BLOCK)):
+        del ballast[block][len(ballast[block]) - count :]
+    with capacity(total):
         yield
 
 
 def unguarded(make):
+    """Return the outcome, and for each pool what the step keeps and its peak."""
     build(make).body()  # cuBLAS and cuDNN take their workspaces once
     step = build(make)
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()
     outcome = step.outcome(step.body())
-    return (
-        outcome,
-        torch.cuda.memory_allocated() - before,
-        torch.cuda.max_memory_allocated() - before,
-    )
+    after = torch.cuda.memory_stats()
+    keys = [f"allocated_bytes.{pool}_pool" for pool in ("small", "large")]
+    return outcome, [
+        [after[f"{key}.{when}"] - before[f"{key}.current"] for when in ("current", "peak")]
+        for key in keys
+    ]
 
 
-@pytest.mark.parametrize("share", [0.9, 0.5])
-def test_every_step_is_exact_or_refused_and_nearly_all_are_exact(share):
-    exact, refused = [], []
-    for name, make in ZOO.items():
-        with suppress(pytest.skip.Exception):
-            expected, kept, peak = unguarded(make)
-            step, before = build(make), torch.cuda.memory_stats()["num_ooms"]
-            try:
-                with room(kept + int(share * (peak - kept))), oomguard(exact=True, wait=0):
-                    returned = step.body()
-            except OOMGuardError:  # these steps are so small that fragmentation can decide
-                refused.append(name)
-                continue
-            assert_same(step.outcome(returned), expected, max(step.tolerance, 1e-8))
-            # One failure is the ballast's.
-            exact += [name] * (torch.cuda.memory_stats()["num_ooms"] > before + 1)
-    assert len(exact) >= 0.8 * len(ZOO), f"refused: {refused}"
-    assert events()
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("name", ZOO)
+def test_a_step_is_exact_in_half(name):
+    expected, pools = unguarded(ZOO[name])
+    step = build(ZOO[name])
+    shares = zip(SHARES.get(name, (0.5, 0.5)), pools, strict=True)
+    small, large = (kept + int(share * (peak - kept)) for share, (kept, peak) in shares)
+    with exact_or_refused(name):
+        with room(small, large), oomguard(exact=True, wait=0):
+            before = refusals()
+            returned = step.body()
+        assert refusals() > before
+        assert_same(step.outcome(returned), expected, max(step.tolerance, 1e-8))

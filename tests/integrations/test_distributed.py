@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from sampling import sample
+
 HERE = Path(__file__).parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(HERE.parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
 TIME_LIMIT = 240
@@ -63,7 +65,9 @@ def test_a_rank_that_cannot_recover_names_itself_and_the_others_do_not_hang(tmp_
     assert "Timed out" not in logs[0]
 
 
-@pytest.mark.parametrize("way", ["torchrun", "accelerate", "fabric", "ddp", "ddp_spawn"])
+@pytest.mark.parametrize(
+    "way", ["ddp", *sample(["torchrun", "accelerate", "fabric", "ddp_spawn"], 1)]
+)
 def test_launchers_and_wrappers(way, tmp_path):
     if way != "torchrun":
         pytest.importorskip("accelerate" if way == "accelerate" else "lightning")

@@ -1,84 +1,28 @@
-"""YOLOv5's own scripts and Ultralytics' trainer, on a generated data set.
-
-They use PyPI's ``yolov5``, or the clone that ``OOMGUARD_YOLOV5`` names.
-"""
+"""YOLOv5's own scripts and Ultralytics' trainer."""
 
 import importlib.util
-import json
-import os
-import random
-import subprocess
-import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
+from integrations.yolo_runs import HERE, SIZE, drive, make_data, options, yolov5_home
 
-HERE = Path(__file__).parent
-SIZE = 128
+from sampling import only_in_full
 
 
 @pytest.fixture(scope="module")
 def yolov5():
-    spec = importlib.util.find_spec("yolov5")
-    if spec is None:
-        pytest.skip("needs yolov5")
-    return Path(os.environ.get("OOMGUARD_YOLOV5") or Path(spec.origin).parent)
+    return yolov5_home()
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """Red and blue rectangles, as polygons for detection and segmentation, and in class folders."""
-    from PIL import Image, ImageDraw
-
-    root, draw = tmp_path_factory.mktemp("shapes"), random.Random(0)
-    for split in ("train", "val"):
-        for index in range(32):
-            kind, left, top = index % 2, draw.uniform(0, 0.5), draw.uniform(0, 0.5)
-            right, bottom = left + draw.uniform(0.2, 0.5), top + draw.uniform(0.2, 0.5)
-            image = Image.effect_noise((SIZE, SIZE), 30).convert("RGB")
-            box = [SIZE * edge for edge in (left, top, right, bottom)]
-            ImageDraw.Draw(image).rectangle(box, fill=("red", "blue")[kind])
-            for folder in (f"images/{split}", f"labels/{split}", f"classes/{split}/{kind}"):
-                (root / folder).mkdir(parents=True, exist_ok=True)
-            image.save(root / f"images/{split}/{index}.png")
-            image.save(root / f"classes/{split}/{kind}/{index}.png")
-            polygon = kind, left, top, right, top, right, bottom, left, bottom
-            (root / f"labels/{split}/{index}.txt").write_text(" ".join(map(str, polygon)))
-    splits = {split: str(root / "images" / split) for split in ("train", "val")}
-    (root / "data.yaml").write_text(json.dumps(splits | {"nc": 2, "names": ["red", "blue"]}))
-    return root
-
-
-def drive(folder, capacity, way, *command, fails=False, **environment):
-    folder.mkdir(exist_ok=True)
-    done = subprocess.run(
-        [sys.executable, *map(str, (HERE / "yolo_driver.py", int(capacity), way, *command))],
-        cwd=folder,
-        env=os.environ | environment | {"PYTHONPATH": str(HERE.parents[1])},
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-    )
-    assert bool(done.returncode) == fails, done.stderr[-3000:]
-    card = json.loads((folder / "card.json").read_text())
-    return card | {
-        "weights": torch.load(folder / "weights.pt"),
-        "output": done.stdout + done.stderr,
-    }
+    return make_data(tmp_path_factory.mktemp("shapes"))
 
 
 def assert_same_weights(found, expected):
     assert found["refusals"] > 0 and len(expected["weights"]) > 10
     torch.testing.assert_close(found["weights"], expected["weights"], rtol=0, atol=0)
-
-
-def options(data, config="yolov5n.yaml"):
-    return [
-        *("--data", data / "data.yaml", "--weights", "", "--cfg", config, "--imgsz", SIZE),
-        *("--batch-size", 16, "--workers", 0, "--device", "cpu", "--project", "runs", "--noplots"),
-    ]
 
 
 def test_train_py_on_a_small_card_resumed_and_failing_in_each_place(yolov5, data, tmp_path):
@@ -108,6 +52,7 @@ def test_train_py_on_a_small_card_resumed_and_failing_in_each_place(yolov5, data
     assert_same_weights(found, expected)
 
 
+@only_in_full
 def test_segment_train_py(yolov5, data, tmp_path):
     config = yolov5 / "models/segment/yolov5n-seg.yaml"
     command = [yolov5 / "segment/train.py", *options(data, config), "--epochs", 1]
@@ -115,6 +60,7 @@ def test_segment_train_py(yolov5, data, tmp_path):
     assert_same_weights(drive(tmp_path, 0.7 * expected["peak"], "launcher", *command), expected)
 
 
+@only_in_full
 def test_classify_train_py(yolov5, data, tmp_path):
     command = [yolov5 / "classify/train.py", "--model", "squeezenet1_1", "--pretrained", ""]
     command += ["--data", data / "classes", "--imgsz", SIZE, "--batch-size", 16, "--epochs", 1]

@@ -1,6 +1,8 @@
-"""Run a YOLO script offline on a `smallcard`, and print what the card saw.
+"""Run a YOLO script offline on a small card, and write down what the card saw.
 
 python yolo_driver.py CAPACITY plain|launcher|run SCRIPT [ARGUMENTS]
+
+The card is the `smallcard`, unless the variable CARD is "soft" or "real".
 """
 
 import atexit
@@ -11,6 +13,7 @@ import runpy
 import shutil
 import sys
 import types
+from contextlib import ExitStack
 from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
@@ -65,19 +68,47 @@ def shim_old_releases():
         module(name, Version=None)
 
 
+class CudaCard:
+    """A CUDA card, with the fields of a `smallcard`."""
+
+    def __init__(self, kind):
+        self._softcard = importlib.import_module("softcard") if kind == "soft" else None
+        self._cuda, self._limit = importlib.import_module("torch").cuda, ExitStack()
+
+    def _set_capacity(self, size):
+        self._limit.close()
+        if size >= 0:
+            limit = importlib.import_module("oomguard.testing").memory_limit
+            self._limit.enter_context((self._softcard.capacity if self._softcard else limit)(size))
+
+    capacity = property(fset=_set_capacity)
+    peak = property(lambda self: self._cuda.max_memory_allocated())
+    refusals = property(lambda self: self._cuda.memory_stats()["num_ooms"])
+
+
 def report_at_exit(card):
     """Write the card's counts, and the weights in full: YOLO's own checkpoints are float16."""
     import torch
-    from torch.optim.optimizer import register_optimizer_step_post_hook
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    stepped, pid = set(), os.getpid()
-    register_optimizer_step_post_hook(lambda optimizer, *_: stepped.add(optimizer))
+    first, pid = {}, os.getpid()
+
+    def weights_of(optimizer):
+        groups = (group["params"] for group in optimizer.param_groups)
+        return [weight.detach().cpu() for group in groups for weight in group]
+
+    def note(optimizer, *_):
+        if optimizer not in first:  # as arrays, which take no room on the card
+            first[optimizer] = [weight.numpy().copy() for weight in weights_of(optimizer)]
+
+    register_optimizer_step_pre_hook(note)
 
     def report():
         if os.getpid() == pid:
             card.capacity = -1
-            groups = [group["params"] for each in stepped for group in each.param_groups]
-            torch.save([weight.detach() for group in groups for weight in group], "weights.pt")
+            before = [torch.from_numpy(array) for arrays in first.values() for array in arrays]
+            after = [weight for optimizer in first for weight in weights_of(optimizer)]
+            torch.save({"first_weights": before, "weights": after}, "weights.pt")
             events = sys.modules["oomguard"].events() if "oomguard" in sys.modules else []
             counts = {"peak": card.peak, "refusals": card.refusals}
             Path("card.json").write_text(json.dumps(counts | {"events": [vars(e) for e in events]}))
@@ -103,8 +134,8 @@ def main():
     capacity, way, *sys.argv = sys.argv[1:]
     stay_offline()
     sys.path.insert(1, str(TESTS))
-    from smallcard import card
-
+    kind = os.environ.get("CARD")
+    card = CudaCard(kind) if kind else importlib.import_module("smallcard").card
     shim_old_releases()
     report_at_exit(card)
     card.capacity = int(capacity)

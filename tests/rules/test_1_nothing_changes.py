@@ -1,6 +1,7 @@
 """When nothing runs out of memory, nothing changes."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from oomguard import events, oomguard
 from harness import measure
 from parts import Step, assert_same, mlp
 from zoo import ZOO
+from zoo.published import GPT2, _language_model
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -18,8 +20,63 @@ def test_bits_and_peak_are_those_of_the_unguarded_step(name):
     expected, found = measure(ZOO[name]), measure(ZOO[name], oomguard)
     assert_same(found.outcome, expected.outcome, tolerance=0)
     assert events() == []
-    if name == "packed_sequences" and found.peak > 1.02 * expected.peak:
-        pytest.xfail("under a dispatch mode, autograd sums a tensor's gradients out of place")
+    assert found.peak <= 1.02 * expected.peak
+
+
+def _binary_cross_entropy():
+    model, x, y = nn.Linear(8, 1024), torch.randn(1, 64, 8), torch.ones(1, 64, 1024)
+    loss = partial(nn.functional.binary_cross_entropy_with_logits, reduction="none")
+    return Step([model], lambda: loss(model(x), y).mean((1, 2)).sum().backward())
+
+
+def _products():
+    model, x = nn.Linear(8, 256), torch.randn(64, 8)
+    return Step([model], lambda: (model(x).cumprod(1).sum() + model(x).prod(1).sum()).backward())
+
+
+def _generation():
+    model, batch = _language_model("GPT2", "LMHeadModel", **GPT2 | {"n_positions": 48})
+    options = {"max_new_tokens": 24, "min_new_tokens": 24, "do_sample": True, "pad_token_id": 0}
+    return Step([model], lambda: model.eval().generate(batch["input_ids"][:, :2], **options))
+
+
+class _Remembers(nn.Linear):
+    past = torch.zeros(0, 64)
+
+    def forward(self, x):
+        self.past = torch.cat([self.past, super().forward(x)])
+        return (self.past * 2).sum(0)
+
+
+def _a_cache_on_the_model():
+    model, x = _Remembers(64, 64), torch.randn(64, 64)
+    return Step([model], torch.no_grad()(lambda: sum(model(x) for _ in range(12))))
+
+
+def _a_batch_that_the_forward_replaces():
+    class Replaces(nn.Linear):
+        def forward(self, batch, options):
+            for _ in range(3):
+                batch["x"] = super().forward(batch["x"])
+            return batch["x"].sum()
+
+    model = Replaces(64, 64)
+    return Step([model], torch.no_grad()(lambda: model({"x": torch.ones(256, 64)}, object())))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        _binary_cross_entropy,
+        _products,
+        _generation,
+        _a_cache_on_the_model,
+        _a_batch_that_the_forward_replaces,
+    ],
+)
+def test_formulas_and_caches_take_no_more_memory_from_the_first_step_on(make):
+    expected, found = measure(make), measure(make, oomguard)
+    assert_same(found.outcome, expected.outcome, tolerance=0)
     assert found.peak <= 1.02 * expected.peak
 
 

@@ -8,6 +8,7 @@ from oomguard import ApproximateStepWarning, OOMGuardError, accumulate, events
 import smallcard
 from harness import measure, room
 from parts import Step, assert_same, mlp
+from sampling import sample
 
 
 def plainly(loss_fn, *batch, scaler=None, weight=None, **options):
@@ -108,7 +109,7 @@ def test_any_failed_allocation_leaves_it_exact(case):
     def make():
         return case(accumulate, micro_batch=128)
 
-    for nth in range(0, measure(make).allocations, 13):
+    for nth in sample(range(measure(make).allocations), 15):
         found = measure(make, card_state=lambda nth=nth: smallcard.fail_once(after=nth))
         assert found.refusals == 1
         assert_same(found.outcome, expected.outcome)

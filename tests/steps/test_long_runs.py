@@ -11,6 +11,7 @@ from oomguard import accumulate, events, oomguard
 
 from harness import peak_of, room
 from parts import Multiplications, assert_same, build, mlp
+from sampling import only_in_full
 from smallcard import card
 
 
@@ -48,7 +49,7 @@ def need(*shape, extra=None):
 @pytest.mark.parametrize(
     ("kind", "extra", "share"),
     [
-        (Training, None, 0.25),
+        pytest.param(Training, None, 0.25, marks=only_in_full),
         (Training, None, 0.95),
         (Training, nn.BatchNorm1d, 0.7),
         (Accumulating, None, 0.3),

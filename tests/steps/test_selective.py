@@ -1,5 +1,6 @@
 """Recomputing single operations gives the bits of the plain step, whatever the forward does."""
 
+import ctypes
 import random
 from collections import Counter
 from contextlib import nullcontext
@@ -17,6 +18,7 @@ from oomguard._planner.ladder import Plan
 
 from harness import measure, squeezed
 from parts import Step, assert_same, build, mlp
+from sampling import sample
 from smallcard import card, fail_once
 from zoo import ZOO
 
@@ -53,7 +55,7 @@ class Operations(TorchDispatchMode):
 _LEFT_OUT = {"momentum_encoder", "torchvision_faster_rcnn", "torchvision_retinanet"}
 
 
-@pytest.mark.parametrize("name", sorted(set(ZOO) - _LEFT_OUT))
+@pytest.mark.parametrize("name", sample(sorted(set(ZOO) - _LEFT_OUT), 40, "selective"))
 def test_every_step_of_the_zoo_keeps_its_values(name, keeping):
     expected = measure(ZOO[name])
     keeping(0.125)
@@ -157,6 +159,12 @@ def _writes_a_part(x):
     return out.cos()
 
 
+def _written_by_a_foreign_kernel(x):
+    x = x * 2
+    ctypes.memset(x.data_ptr(), 0, x.nbytes // 4)
+    return (x + 1).sin() * x.cos()
+
+
 def _asks_for_a_gradient(x):
     energy = (x * 2).sin().square().sum()
     return torch.autograd.grad(energy, x, create_graph=True)[0].tanh()
@@ -167,6 +175,7 @@ TRICKS = [
     lambda x: _Doubles.apply(x, False).sin(),
     lambda x: _through_numpy(x).sin(),
     _clamps_what_was_saved,
+    _written_by_a_foreign_kernel,
     _gates,
     _reads_its_own_clone,
     _writes_a_part,
@@ -242,7 +251,7 @@ def test_any_failed_allocation_leaves_it_exact(keeping):
 
     expected = second_step(nullcontext)
     keeping(0.25)
-    for nth in range(0, second_step(oomguard).allocations, 5):
+    for nth in sample(range(second_step(oomguard).allocations), 15):
         found = second_step(oomguard, lambda nth=nth: fail_once(after=nth))
         assert found.refusals == 1
         assert_same(found.outcome, expected.outcome, 0)

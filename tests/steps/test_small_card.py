@@ -7,11 +7,13 @@ from oomguard import events
 
 from harness import squeezed
 from parts import Step, assert_same, mlp
+from sampling import sample
 from zoo import ZOO, batches, exact_or_refused
 
 
-@pytest.mark.parametrize("share", [0.9, 0.5])
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize(
+    ("name", "share"), [*((name, 0.5) for name in ZOO), *((name, 0.9) for name in sample(ZOO, 35))]
+)
 def test_a_step_is_exact_in_less_memory(name, share):
     if (name, share) == ("packed_sequences", 0.9) and torch.__version__ < "2.6":
         pytest.xfail("PyTorch 2.5 leaks the whole graph when the cat inside a packed RNN fails")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from oomguard import OOMGuardError, _device, _nvml, events, oomguard
+from oomguard import OOMGuardError, _device, _limits, _nvml, events, oomguard
 from oomguard.testing import memory_limit
 
 import fake_nvml
@@ -36,7 +36,7 @@ def cuda(monkeypatch):
         "get_per_process_memory_fraction": lambda index: state.fraction,
         "set_per_process_memory_fraction": lambda value, index: setattr(state, "fraction", value),
         "empty_cache": lambda: setattr(state, "emptied", state.emptied + 1),
-        "get_device_properties": lambda device: SimpleNamespace(uuid="abc"),
+        "get_device_properties": lambda device: SimpleNamespace(uuid="abc", total_memory=8 * GiB),
     }.items():
         monkeypatch.setattr(torch.cuda, name, function, raising=False)
 
@@ -65,6 +65,30 @@ def test_an_allocator_without_counters_is_unknown_not_an_error(cuda, monkeypatch
 
     monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", unsupported)
     assert _device.allocated([CARD]) == 0 and _device.in_use() == [] and _device.is_tight([CARD])
+
+
+def test_a_plugged_in_allocator_has_no_limit_to_read_and_says_that_it_takes_none(cuda, monkeypatch):
+    def unsupported(index):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getMemoryFraction")
+
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", unsupported)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "pluggable")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert _device.memory(CARD).room == 3 * GiB
+    with pytest.raises(RuntimeError, match="plugged in another"), memory_limit("1GiB"):
+        pass
+
+
+def test_the_limit_of_oomguard_run_asks_cuda_nothing_before_a_module_runs(cuda, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name in ("device_count", "is_available"):
+        monkeypatch.setattr(torch.cuda, name, lambda: pytest.fail("this can start CUDA"))
+    with _limits.limited_from_first_use(2 * GiB):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        assert cuda.fraction == 1
+        torch.nn.Identity()(1)
+        assert cuda.fraction == 0.25
 
 
 def test_memory_limit_sets_the_real_limit_and_puts_it_back(cuda, monkeypatch):

@@ -3,12 +3,13 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from oomguard import _device, events, oomguard
+from oomguard import _device, _limits, events, oomguard
 from oomguard._sizes import parse_size
 from oomguard.testing import memory_limit
 
 from harness import measure
 from parts import assert_same, build
+from sampling import sample
 from zoo import ZOO, exact_or_refused
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA gets the real limit")
@@ -42,10 +43,10 @@ def test_it_counts_live_tensors_made_inside_and_not_their_views():
     assert len(torch.zeros(10_000)) == 10_000
 
 
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", sample(ZOO, 30, "limit"))
 def test_the_guard_recovers_under_it(name):
     step = build(ZOO[name])
-    with _device.measured() as peak:
+    with _limits.measured() as peak:
         step.body()
     step = build(ZOO[name])
     with exact_or_refused(name):
@@ -63,7 +64,7 @@ def test_a_calm_run_is_covered_again_when_the_headroom_shrinks(share):
             for _ in range(60):
                 with guard():
                     step.body()
-        with _device.measured(limit) as peak, guard():
+        with _limits.measured(limit) as peak, guard():
             returned = step.body()
         return step.outcome(returned), peak[0]
 

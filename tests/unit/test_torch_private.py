@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
@@ -179,3 +180,74 @@ def test_marks_change_with_an_edit_and_with_other_data():
         marks.append(private.edit_marks(each))
         assert marks[0] == marks[1] != marks[2] != marks[3]
     assert private.id_of(tensors[0].untyped_storage()) == private.storage_id(tensors[0])
+
+
+class Quiet(private.DispatchMode):
+    is_quiet = True
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def run(self, func, args, kwargs):
+        self.seen.append(func.overloadpacket.__name__)
+        return func(*args, **kwargs)
+
+
+def test_a_quiet_mode_sees_operators_and_pytorch_does_not_see_it():
+    x, depths = torch.ones(2, requires_grad=True), []
+    with Quiet() as mode:
+        depths.append(torch._C._len_torch_dispatch_stack())
+        (x.sin() + x.cos()).sum().backward()
+        x.view(2)
+        with private.unobserved():
+            x.tan()
+        with private.without_dispatch_mode(mode):
+            x.tanh()
+        with private.aloud():
+            depths.append(torch._C._len_torch_dispatch_stack())
+            x.exp()
+    x.log()
+    assert depths == [0, 1] and mode.seen[:4] == ["sin", "cos", "add", "sum"]
+    assert "add_" in mode.seen and mode.seen.count("exp") == 1  # gradients are summed in place
+    assert not {"tan", "tanh", "log", "view"} & set(mode.seen)
+
+
+def test_a_quiet_mode_sees_an_operator_that_is_defined_later():
+    with Quiet():
+        pass
+
+    @torch.library.custom_op("oomguard_tests::late", mutates_args=())
+    def late(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    private.route_new_operators()
+    with Quiet() as mode:
+        late(torch.ones(1))
+    assert "late" in mode.seen
+
+
+def test_functions_are_traced_to_their_operators():
+    def updates(func):
+        return any(map(private.updates_an_argument, private.operators_behind(func)))
+
+    assert updates(torch.Tensor.add_) and updates(torch.fused_moving_avg_obs_fake_quant)
+    assert (
+        not updates(torch.add) and not updates(torch.sort) and private.operators_behind(torch.add)
+    )
+    assert private.operators_behind(nn.functional.relu) == []
+
+
+def test_kernel_switches_come_back():
+    before = private.kernel_switches()
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        inside = private.kernel_switches()
+    with private.switched_to(inside):
+        assert not torch.backends.cuda.flash_sdp_enabled() and not private.allows_tf32("conv")
+    assert private.kernel_switches() == before != inside
+    assert private.allows_tf32("conv") and not private.allows_tf32("matmul")
+
+
+def test_a_storages_address_and_the_hosts_stream():
+    x = torch.ones(2)
+    assert private.address(x.untyped_storage()) == x.data_ptr() and private.stream_of(x.device) == 0

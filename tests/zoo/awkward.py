@@ -93,7 +93,8 @@ def hidden_state_on_the_module():
 def packed_sequences():
     model = nn.GRU(8, 16, num_layers=2)
     sequences = [torch.randn(4 + index % 13, 8) for index in range(48)]
-    packed = rnn.pack_sequence(sequences, enforce_sorted=False)
+    with torch.device("cpu"):  # for the lengths
+        packed = rnn.pack_sequence(sequences, enforce_sorted=False)
     return Step([model], lambda: model(packed)[1].logsumexp(1).sum().backward())
 
 

@@ -1,0 +1,238 @@
+"""What CUDA's kernels do that the CPU's do not: cuDNN's RNNs, switches and streams."""
+
+from contextlib import contextmanager, nullcontext
+from functools import cache
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from oomguard import _errors, events, oomguard
+from oomguard._ops.stash import Shelf, Stash
+from oomguard._plans.margin import Footprint
+
+from cards import (
+    capacity,
+    convolutions,
+    error,
+    error_in,
+    gradients,
+    only_real,
+    plans,
+    refusals,
+    softcard,
+)
+from parts import Step, mlp
+
+aten = torch.ops.aten
+
+
+def in_pieces():
+    return oomguard(micro_batch=4, exact=True)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind=nn.LSTM, width=16, flattens=False, **options):
+        super().__init__()
+        self.rnn, self.flattens = kind(width, width, num_layers=2, **options), flattens
+
+    def forward(self, x, state=None):
+        if self.flattens:
+            self.rnn.flatten_parameters()
+        return self.rnn(x, state)[0]
+
+
+def recurrent(*, training=True, with_state=False, **options):
+    def make():
+        model, x = Recurrent(**options).train(training), torch.randn(5, 12, 16)
+        state = (torch.randn(2, 12, 16), torch.randn(2, 12, 16)) if with_state else None
+        return Step([model], lambda: model(x, state).square().sum().backward())
+
+    return make
+
+
+@pytest.mark.parametrize("options", [{"flattens": True}, {"with_state": True}], ids=str)
+def test_an_lstm_is_split(options):
+    make = recurrent(**options)
+    assert error(gradients(make, in_pieces), gradients(make)) < 5e-3 and plans() == {"split"}
+
+
+def test_an_rnn_with_dropout_is_split_in_eval_mode():
+    model, x = Recurrent(nn.GRU, dropout=0.5).eval(), torch.randn(5, 12, 16)
+    with torch.no_grad():
+        with in_pieces():
+            found = model(x)
+        assert error(found, model(x)) < 5e-3 and plans() == {"split"}
+
+
+def test_the_repeat_of_an_rnn_draws_the_same_dropout():
+    """With ReLU and no bias, the loss is the last weight times its gradient."""
+    model = Recurrent(nn.RNN, dropout=0.5, nonlinearity="relu", bias=False)
+    x, weight = torch.randn(5, 12, 16), model.rnn.weight_ih_l1
+    model(x)  # its dropout has a state from before
+    with in_pieces():
+        loss = model(x).sum()
+        loss.backward()
+    assert plans() == {"split"}
+    assert (weight * weight.grad).sum().item() == pytest.approx(loss.item(), rel=5e-3)
+
+
+class RefusesAfter(TorchDispatchMode):
+    """Lets an operator do its work, and then fails a real allocation inside it, once."""
+
+    def __init__(self, operator):
+        super().__init__()
+        self.operator = operator
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func is self.operator:
+            self.operator = None
+            torch.empty(2**45, device="cuda")
+        return result
+
+
+def test_the_backward_of_an_rnn_is_retried_with_its_reserve_space_as_it_was():
+    def make():
+        model, x = Recurrent(width=64), torch.randn(64, 128, 64)
+        return Step([model], lambda: model(x).square().sum().backward())
+
+    @contextmanager
+    def guard():
+        with RefusesAfter(aten._cudnn_rnn_backward.default), oomguard():
+            yield
+
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    expected, before = gradients(make), refusals()
+    with capacity(1.25 * torch.cuda.max_memory_reserved()):
+        found = gradients(make, guard)
+    assert refusals() > before and error(found, expected) < 1e-5
+    assert "backward" in [event.where for event in events()]
+
+
+@only_real
+def test_a_deep_rnn_in_half_its_memory():
+    class Stack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(Recurrent(width=256, flattens=True) for _ in range(6))
+
+        def forward(self, x):
+            for layer in self.layers:
+                x = x + layer(x)
+            return x
+
+    def make():
+        model, x = Stack(), torch.randn(128, 256, 256)
+        return Step([model], lambda: model(x).square().mean().backward())
+
+    assert error_in(0.5, make) < 1e-2 and "split" in plans()
+
+
+def test_a_repeat_runs_under_the_switches_of_the_first_run():
+    seen = set()
+
+    class Attention(nn.Linear):
+        def forward(self, x):
+            seen.add(
+                (torch.backends.cuda.mem_efficient_sdp_enabled(), torch.backends.cudnn.enabled)
+            )
+            return F.scaled_dot_product_attention(*[super().forward(x)] * 3)
+
+    model = Attention(16, 16)
+    with in_pieces():
+        with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+            out = model(torch.randn(12, 2, 8, 16))
+        out.sum().backward()
+    assert plans() == {"split"} and seen == {(False, False)} and torch.backends.cudnn.enabled
+
+
+def _normalised(block=nn.Identity):
+    """BatchNorm rules out a split, so single operations are replayed."""
+
+    def make():
+        model = convolutions(lambda width: nn.Sequential(nn.BatchNorm2d(width), block()))
+        x = torch.randn((32, 3, 48, 48) if softcard else (256, 3, 64, 64))
+        return Step([model], lambda: model(x).logsumexp(1).mean().backward())
+
+    return make
+
+
+def test_a_replayed_product_runs_under_the_switches_of_the_first():
+    seen = set()
+
+    class Convolutions(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is aten.convolution.default:
+                seen.add(torch.backends.cudnn.deterministic)
+            return func(*args, **(kwargs or {}))
+
+    def make():
+        model, x = convolutions(nn.BatchNorm2d, 24), torch.randn(64, 3, 32, 32)
+
+        def body():
+            with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+                out = model(x)
+            with Convolutions():
+                out.logsumexp(1).mean().backward()
+
+        return Step([model], body)
+
+    assert error_in(0.45, make) < 1e-2 and seen == {True}
+
+
+class OnSideStream(nn.Module):
+    def forward(self, x):
+        main, side = torch.cuda.current_stream(), _side_stream()
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            if not softcard:
+                torch.cuda._sleep(10**6)  # so that a missing wait shows
+            x.record_stream(side)
+            x = x.tanh()
+        main.wait_stream(side)
+        x.record_stream(main)
+        return x
+
+
+@cache
+def _side_stream():
+    return torch.cuda.Stream()
+
+
+def test_a_model_that_uses_a_side_stream_is_recomputed():
+    assert error_in(0.6, _normalised(OnSideStream)) < 1e-2 and "recompute" in plans()
+
+
+def test_record_stream_on_the_input_is_no_edit():
+    def make():
+        model, x = nn.Sequential(OnSideStream(), mlp()), torch.randn(12, 8)
+        return Step([model], lambda: model(x).square().sum().backward())
+
+    assert error(gradients(make, in_pieces), gradients(make)) < 1e-4 and plans() == {"split"}
+
+
+def test_what_a_side_stream_is_still_making_is_waited_for_before_it_is_moved():
+    side, x = _side_stream(), torch.zeros(2**22)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side), softcard.hollow() if softcard else nullcontext():
+        busy = torch.empty(8192, 8192)
+        busy @ busy @ busy
+    with torch.cuda.stream(side):
+        x.fill_(1)
+    stash = Stash(x.untyped_storage(), Shelf())
+    assert side.query() and x.new_empty(0).set_(stash.load()).all()
+
+
+def test_an_error_that_torchscript_strips_of_its_text_is_known_from_another_thread():
+    stripped = RuntimeError(f"{_errors._SCRIPT}.\nRuntimeError:")
+    _errors.passing_note()(ValueError())
+    loss = torch.ones(4, requires_grad=True).sin().sum()
+    assert _errors.recognise(stripped) is None
+    with pytest.raises(torch.OutOfMemoryError), RefusesAfter(aten.cos.default), Footprint():
+        loss.backward()
+    assert "out of memory" in _errors.recognise(stripped).first_line
