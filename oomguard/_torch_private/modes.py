@@ -7,6 +7,7 @@ through a dispatch key that PyTorch itself does not use. Both the key and the li
 follow backward onto its threads.
 """
 
+import ctypes
 import sys
 import threading
 from collections.abc import Iterator
@@ -232,11 +233,17 @@ def _swap_stack(modes: list[Any]) -> list[Any]:
 
 
 def _quiet_modes() -> tuple[DispatchMode, ...]:
-    return _C._get_obj_in_tls(_SLOT) if _C._is_key_in_tls(_SLOT) else ()  # type: ignore[no-any-return]
+    return tuple(_C._get_obj_in_tls(_SLOT)) if _C._is_key_in_tls(_SLOT) else ()
 
 
 def _set_quiet_modes(modes: tuple[DispatchMode, ...]) -> None:
-    _C._stash_obj_in_tls(_SLOT, modes)
+    stashed = list(modes)
+    references = sys.getrefcount(stashed)
+    _C._stash_obj_in_tls(_SLOT, stashed)
+    if sys.getrefcount(stashed) == references:  # an older PyTorch releases what it never took
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(stashed))
+    if not modes and hasattr(_C, "_remove_obj_from_tls"):
+        _C._remove_obj_from_tls(_SLOT)  # or the thread's end would need Python to release it
     _C._dispatch_tls_set_dispatch_key_included(_KEY, bool(modes))
 
 
