@@ -8,10 +8,10 @@ import smallcard
 from harness import measure, room
 from parts import assert_same, build
 from sampling import sample
-from zoo import ZOO
+from zoo import ZOO, some
 
 
-@pytest.mark.parametrize("name", sample(ZOO, 40, "one"))
+@pytest.mark.parametrize("name", some(40, "one"))
 def test_one_failed_allocation_leaves_the_step_exact(name):
     expected = measure(ZOO[name])
     for nth in sample(range(measure(ZOO[name], oomguard).allocations), 5, name):
@@ -20,7 +20,7 @@ def test_one_failed_allocation_leaves_the_step_exact(name):
         assert_same(found.outcome, expected.outcome, expected.tolerance)
 
 
-@pytest.mark.parametrize("name", sample(ZOO, 25, "all"))
+@pytest.mark.parametrize("name", some(25, "all"))
 def test_a_card_that_stays_full_ends_in_our_error(name):
     for nth in sample(range(measure(ZOO[name], oomguard).allocations), 2, name):
         step, refusals = build(ZOO[name]), smallcard.card.refusals

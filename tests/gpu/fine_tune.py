@@ -31,7 +31,9 @@ arguments = transformers.TrainingArguments(
     report_to=[],
 )
 before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-transformers.Trainer(model, arguments, train_dataset=rows).train()
+trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+trainer.accelerator.scaler = torch.amp.GradScaler(init_scale=1024.0)  # the default skips step 1
+trainer.train()
 change = torch.nn.utils.parameters_to_vector(model.cpu().parameters()).detach() - before
 counts = {
     "peak": torch.cuda.max_memory_allocated(),

@@ -7,8 +7,10 @@ from oomguard import OOMGuardError, events, oomguard
 
 from harness import measure, room
 from parts import Step, assert_same, build, mlp
+from sampling import only_in_full
 
 needs_stance = pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="PyTorch 2.5")
+BACKENDS = ["aot_eager", pytest.param("inductor", marks=only_in_full)]
 WAYS = ["torch.compile(model)", "model.compile()", "blocks"]
 
 
@@ -65,7 +67,7 @@ def test_no_graph_break_and_no_recompilation_when_nothing_fails(way):
 
 @needs_stance
 @pytest.mark.parametrize(("extra", "plan"), [(None, "split"), (nn.BatchNorm1d, "recompute")])
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("way", WAYS)
 def test_a_compiled_forward_that_does_not_fit_is_recovered(way, backend, extra, plan):
     make = compiled(way, backend, extra)
@@ -78,7 +80,7 @@ def test_a_compiled_forward_that_does_not_fit_is_recovered(way, backend, extra, 
 
 
 @needs_stance
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_compiled_backward_that_does_not_fit_is_refused_once_with_advice(backend):
     make = compiled(WAYS[0], backend)
     measure(make)

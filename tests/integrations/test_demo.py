@@ -7,6 +7,8 @@ from shutil import copy, copytree
 
 import pytest
 
+from sampling import only_in_full
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -39,6 +41,7 @@ def test_the_command_line_starts_without_torch():
     assert python("-c", code, cwd=ROOT).returncode == 0
 
 
+@only_in_full
 def test_the_fine_tuning_example_ends_on_the_same_weights_on_a_small_card(tmp_path):
     pytest.importorskip("timm")
     from PIL import Image
@@ -65,6 +68,7 @@ def test_the_plain_script_example_prints_the_same_losses_on_a_small_card():
     assert done.stdout == python(script).stdout != ""
 
 
+@only_in_full
 def test_the_lightning_example(tmp_path):
     pytest.importorskip("lightning")
     done = python(ROOT / "examples" / "lightning_classifier.py", cwd=tmp_path, encoding="utf-8")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from sampling import sample
+from sampling import only_in_full, sample
 
 HERE = Path(__file__).parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(HERE.parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
@@ -43,7 +43,7 @@ def run_ranks(suite, world, folder):
     ("suite", "world"),
     [
         ("uneven_memory", 3),
-        ("one_rank_fails", 2),
+        pytest.param("one_rank_fails", 2, marks=only_in_full),
         ("collectives_in_forward", 2),
         ("accumulating", 2),
         ("sharded", 2),
@@ -66,7 +66,7 @@ def test_a_rank_that_cannot_recover_names_itself_and_the_others_do_not_hang(tmp_
 
 
 @pytest.mark.parametrize(
-    "way", ["ddp", *sample(["torchrun", "accelerate", "fabric", "ddp_spawn"], 1)]
+    "way", sample(["torchrun", "accelerate", "fabric", "ddp", "ddp_spawn"], 1, seed=2)
 )
 def test_launchers_and_wrappers(way, tmp_path):
     if way != "torchrun":

@@ -9,6 +9,7 @@ from oomguard import events, install, oomguard, suspended, uninstall
 import smallcard
 from harness import measure, room, settle
 from parts import assert_same, build, mlp
+from sampling import EVERYTHING
 from smallcard import card
 from zoo import ZOO
 
@@ -69,7 +70,7 @@ def test_a_bad_option_leaves_the_installed_guard_alone():
     assert events()[0].micro_batch == 4
 
 
-def test_memory_is_flat_over_10000_steps_under_a_moving_cap():
+def test_memory_is_flat_over_thousands_of_steps_under_a_moving_cap():
     model = nn.Sequential(nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 1))
     optimizer, x = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(256, 1)
 
@@ -83,6 +84,6 @@ def test_memory_is_flat_over_10000_steps_under_a_moving_cap():
         return card.live, len(gc.get_objects())
 
     install()
-    refusals, before, after = card.refusals, train(1000), train(9000)
-    assert card.refusals >= refusals + 10
+    refusals, before, after = card.refusals, train(1000), train(9000 if EVERYTHING else 1000)
+    assert card.refusals >= refusals + (10 if EVERYTHING else 2)
     assert after[0] == before[0] and after[1] - before[1] < 300

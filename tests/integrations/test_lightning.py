@@ -16,6 +16,7 @@ from oomguard import OOMGuardError, _intercept, events
 import smallcard
 from harness import room, settle
 from parts import assert_same, mlp
+from sampling import only_in_full
 from smallcard import card
 
 L = pytest.importorskip("lightning.pytorch")
@@ -272,6 +273,7 @@ def test_batch_size_finder_meets_its_own_errors(tmp_path):
     assert found([OOMGuard()]) == found([]) < 1024
 
 
+@only_in_full
 def test_lightning_cli(tmp_path):
     pytest.importorskip("jsonargparse")
     code = (

@@ -8,6 +8,8 @@ from textwrap import dedent
 
 import pytest
 
+from sampling import only_in_full
+
 ROOT = Path(__file__).parents[2]
 LOOKS_AROUND = """
 import json, os, sys
@@ -112,7 +114,9 @@ def test_bad_arguments_get_one_clear_line(python, arguments, message):
     assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("start", ["spawn", *["fork"] * (os.name != "nt")])
+@pytest.mark.parametrize(
+    "start", [pytest.param("spawn", marks=only_in_full), *["fork"] * (os.name != "nt")]
+)
 def test_an_unedited_script_with_workers_survives_a_small_card(python, tmp_path, start):
     write(tmp_path / "train.py", TRAINS)
     done = python("--memory-limit", "300KiB", "train.py", start)

@@ -25,6 +25,7 @@ def assert_same_weights(found, expected):
     torch.testing.assert_close(found["weights"], expected["weights"], rtol=0, atol=0)
 
 
+@only_in_full
 def test_train_py_on_a_small_card_resumed_and_failing_in_each_place(yolov5, data, tmp_path):
     command = [
         yolov5 / "train.py",
@@ -77,6 +78,7 @@ def test_the_parts_that_need_care(tmp_path):
     assert drive(tmp_path, -1, "plain", HERE / "yolo_parts.py")["output"].count("passed:") == 5
 
 
+@only_in_full
 def test_ultralytics_under_oomguard_run(data, tmp_path):
     if importlib.util.find_spec("ultralytics") is None:
         pytest.skip("needs ultralytics")

@@ -41,7 +41,9 @@ int64_t spare() { return std::max<int64_t>(card.total - card.others - card.displ
 double& when(cudaEvent_t event) { return *reinterpret_cast<double*>(event); }
 
 void* map(size_t size) {
-  return mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* block = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (!card.hollow) madvise(block, size, MADV_HUGEPAGE);  // page faults would take much of a test's time
+  return block;
 }
 
 bool holds(const std::map<const char*, size_t>& blocks, const void* pointer) {

@@ -7,12 +7,12 @@ from oomguard import events
 
 from harness import squeezed
 from parts import Step, assert_same, mlp
-from sampling import sample
-from zoo import ZOO, batches, exact_or_refused
+from zoo import ZOO, batches, exact_or_refused, some
 
 
 @pytest.mark.parametrize(
-    ("name", "share"), [*((name, 0.5) for name in ZOO), *((name, 0.9) for name in sample(ZOO, 35))]
+    ("name", "share"),
+    [*((name, 0.5) for name in ZOO), *((name, 0.9) for name in some(35, "roomy"))],
 )
 def test_a_step_is_exact_in_less_memory(name, share):
     if (name, share) == ("packed_sequences", 0.9) and torch.__version__ < "2.6":

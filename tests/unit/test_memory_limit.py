@@ -9,8 +9,7 @@ from oomguard.testing import memory_limit
 
 from harness import measure
 from parts import assert_same, build
-from sampling import sample
-from zoo import ZOO, exact_or_refused
+from zoo import ZOO, exact_or_refused, some
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA gets the real limit")
 
@@ -43,7 +42,7 @@ def test_it_counts_live_tensors_made_inside_and_not_their_views():
     assert len(torch.zeros(10_000)) == 10_000
 
 
-@pytest.mark.parametrize("name", sample(ZOO, 30, "limit"))
+@pytest.mark.parametrize("name", some(30, "limit"))
 def test_the_guard_recovers_under_it(name):
     step = build(ZOO[name])
     with _limits.measured() as peak:

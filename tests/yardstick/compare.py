@@ -25,7 +25,7 @@ from .cases import SUBJECTS
 from sampling import sample
 from smallcard import card
 
-_SUBJECTS = {"operators": 50, "modules": 12, "optimizers": 4, "initialisers": 20}  # in a sample
+_SUBJECTS = {"operators": 40, "modules": 8, "optimizers": 4, "initialisers": 20}  # in a sample
 _CASES = 10  # of each subject, in a sample
 
 

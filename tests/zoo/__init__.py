@@ -5,6 +5,7 @@ from contextlib import nullcontext, suppress
 from oomguard import OOMGuardError
 
 from . import awkward, batches, published, steps
+from sampling import EVERYTHING, sample
 
 ZOO = {
     name: maker
@@ -15,6 +16,12 @@ ZOO = {
 
 # Memory that no plan reaches may run out in these. They must be exact or raise OOMGuardError.
 REFUSABLE = {"gradient_penalty", "torchscript"}
+
+
+def some(count, seed):
+    """Return the names for a sweep. A sample leaves out the detectors, which take the longest."""
+    slow = () if EVERYTHING else ("torchvision_retinanet", "torchvision_faster_rcnn")
+    return sample((name for name in ZOO if name not in slow), count, seed)
 
 
 def exact_or_refused(name):
