@@ -17,9 +17,14 @@ TESTS = Path(__file__).parents[1]
 
 class OnSoftcard(pytest.File):
     def collect(self):
-        yield pytest.Function.from_parent(self, name="on_the_softcard", callobj=self.run)
+        yield WholeFile.from_parent(self, name="on_the_softcard")
 
-    def run(self):
+
+class WholeFile(pytest.Item):
+    def reportinfo(self):
+        return self.path, 0, self.name
+
+    def runtest(self):
         if sys.platform != "linux" or not (torch.version.cuda or "").startswith("13."):
             pytest.skip("needs a card, or for the softcard Linux and a CUDA 13 build of PyTorch")
         done = subprocess.run(

@@ -61,6 +61,7 @@ def test_the_fine_tuning_example_ends_on_the_same_weights_on_a_small_card(tmp_pa
     assert float(done.stdout.split()[-1]) < 1e-6
 
 
+@only_in_full
 def test_the_plain_script_example_prints_the_same_losses_on_a_small_card():
     script = ROOT / "examples" / "plain_script.py"
     done = python("-m", "oomguard", "run", "--memory-limit", "96MiB", script, cwd=ROOT)

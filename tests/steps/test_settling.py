@@ -12,6 +12,7 @@ from oomguard.testing import memory_limit
 
 from harness import peak_of, room
 from parts import Multiplications, assert_same, build, mlp
+from sampling import only_in_full
 from smallcard import card
 
 
@@ -66,6 +67,7 @@ def test_the_extra_forward_work_follows_the_shortage(make, share, most, small_ca
     assert_same(found.state_dict(), expected.state_dict())
 
 
+@only_in_full
 def test_random_lengths_seldom_fail_and_end_on_the_same_weights():
     draw, longest = random.Random(0), torch.randn(8, 64, 8)
     batches = [longest[:, : draw.randint(8, 64)] for _ in range(1000)]

@@ -12,7 +12,7 @@ from zoo import ZOO, batches, exact_or_refused, some
 
 @pytest.mark.parametrize(
     ("name", "share"),
-    [*((name, 0.5) for name in ZOO), *((name, 0.9) for name in some(35, "roomy"))],
+    [*((name, 0.5) for name in some(40, "half")), *((name, 0.9) for name in some(35, "roomy"))],
 )
 def test_a_step_is_exact_in_less_memory(name, share):
     if (name, share) == ("packed_sequences", 0.9) and torch.__version__ < "2.6":
