@@ -13,13 +13,13 @@ from types import FrameType
 import torch
 
 from ._diagnosis.causes import diagnose
-from ._diagnosis.kinds import Kind, classify
 from ._diagnosis.reading import Reading, read
+from ._diagnosis.wordings import Kind, classify
 
 _SCRIPT = "The following operation failed in the TorchScript interpreter"
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
+HOME, TORCH = (os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
 _read = lru_cache(maxsize=64)(read)  # the same shortage may come in every step
-_COMMANDS = os.path.join(_LIBRARIES[0], "cli", "")  # they use the guard as any program would
+_COMMANDS = os.path.join(HOME, "cli", "")  # they use the guard as any program would
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,6 @@ class OOMGuardError(torch.OutOfMemoryError):
     """
 
     __module__ = "oomguard"
-    _failure: Failure | None = None  # the shortage behind it
-    _draft: tuple[str, ...] = ()  # the verdict and evidence, until the step has added its own
 
 
 class ApproximateStepWarning(UserWarning):
@@ -55,26 +53,6 @@ class ApproximateStepWarning(UserWarning):
 
 class Unfit(Exception):
     """A plan does not suit this model. The message completes "The model ..."."""
-
-
-class Redo(Unfit):
-    """Something was learned that changes the plans or how they run, so choose again."""
-
-
-class Stale(Redo):
-    """The model does something that it did not do when it was judged, so judge it again."""
-
-
-class TooLarge(Unfit):
-    """A plan needs more memory than there is, and no remedy short of a smaller one will help."""
-
-    def __init__(self, failure: Failure | None = None) -> None:
-        super().__init__(failure)
-        self.failure = failure
-
-
-class Spoiled(Exception):
-    """Some work has done what cannot be undone. The message completes "The model ..."."""
 
 
 class _Passing(threading.local):
@@ -94,7 +72,7 @@ def passing_note() -> Callable[[BaseException], None]:
     last = _passing.last
 
     def note(error: BaseException) -> None:
-        last[0] = failure_of(error)
+        last[0] = recognise(error)
 
     return note
 
@@ -121,12 +99,6 @@ def recognise(error: BaseException) -> Failure | None:
     return Failure(kind, first_line, replace(_read(message), kind=kind, program=None))
 
 
-def certain_failure(error: BaseException) -> Failure | None:
-    """Like `recognise`, but leave out the errors that only may be about memory."""
-    failure = recognise(error)
-    return None if failure is None or failure.kind is Kind.MAYBE_OOM else failure
-
-
 def may_be_the_cut(error: Exception) -> bool:
     """Say whether a model may have raised ``error`` just because it got part of a batch."""
     if isinstance(error, OSError | MemoryError) or is_from_a_signal(error):
@@ -141,31 +113,12 @@ def is_from_a_signal(error: BaseException) -> bool:
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-def failure_of(error: BaseException) -> Failure | None:
-    """Like `recognise`, but also see the shortage behind work that was given up on."""
-    return error._failure if isinstance(error, OOMGuardError) else recognise(error)
-
-
 def guard_error(failure: Failure | None, verdict: str, *details: str) -> OOMGuardError:
     """Build our error: the original's first line, our verdict, then evidence and advice."""
     first = (
         failure.first_line if failure else "The step was rearranged after an out of memory error."
     )
-    error = OOMGuardError("\n".join([first, f"oomguard: {verdict}", *(f"  {d}" for d in details)]))
-    error._failure = failure
-    return error
-
-
-def draft_error(failure: Failure | None, verdict: str, *details: str) -> OOMGuardError:
-    """Like `guard_error`, for a layer that cannot know whether the step is lost, or why."""
-    error = guard_error(failure, verdict, *details)
-    error._draft = verdict, *details
-    return error
-
-
-def is_final(error: BaseException) -> bool:
-    """Say whether the user has been told that the step is lost, so that nobody may try again."""
-    return isinstance(error, OOMGuardError) and not error._draft
+    return OOMGuardError("\n".join([first, f"oomguard: {verdict}", *(f"  {d}" for d in details)]))
 
 
 def user_frame() -> tuple[int, str]:
@@ -174,7 +127,7 @@ def user_frame() -> tuple[int, str]:
     level = 1
     while frame is not None:
         file = frame.f_code.co_filename
-        is_library = file.startswith(_LIBRARIES) and not file.startswith(_COMMANDS)
+        is_library = file.startswith((HOME, TORCH)) and not file.startswith(_COMMANDS)
         if not is_library and os.path.basename(file) != "contextlib.py":
             return level, f"{os.path.basename(file)}:{frame.f_lineno}"
         frame, level = frame.f_back, level + 1

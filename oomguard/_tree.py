@@ -1,18 +1,16 @@
 """Take a user's nested values apart and put them together again, without running their code.
 
-``getattr``, ``len`` and even ``isinstance`` call hooks of an object's class, which may raise, load
-something or count the call. So ask about its type, and use the built-in types' own methods.
+PyTorch's pytrees leave dataclasses, ``UserDict`` and subclasses of ``dict`` shut, and batches come
+in all three. ``getattr``, ``len`` and even ``isinstance`` call hooks of an object's class, which
+may raise, load something or count the call. So this asks about types alone.
 """
 
-import copy
 import dataclasses
-import threading
-import weakref
-from collections import UserDict, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections import OrderedDict, UserDict, defaultdict
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from numbers import Number
 from pathlib import PurePath
 from types import (
@@ -30,53 +28,17 @@ from torch import Tensor
 _T = TypeVar("_T")
 Path = tuple[Hashable, ...]
 Leaves = dict[Path, Any]
-_Opened = tuple[Callable[[dict[Any, Any]], Any], dict[Any, Any]]  # how to rebuild it, and its parts
+_Make = Callable[[dict[Any, Any]], Any]  # builds a container from its parts
 
-_CONSTANTS = (
-    *(type(None), str, bytes, Number, Enum, PurePath, slice, range, type, type(...), frozenset),
-    *(FunctionType, BuiltinFunctionType, torch.Size, torch.dtype, torch.device),
+_VALUES = (
+    *(Tensor, type(None), str, bytes, Number, Enum, PurePath, slice, range, type, type(...)),
+    *(frozenset, FunctionType, BuiltinFunctionType, torch.Size, torch.dtype, torch.device),
 )
-_VALUES = (Tensor, *_CONSTANTS)
 _HOLDERS = (list, tuple, dict)
-# A container past these limits is left shut, which makes it opaque.
-_DEEPEST = 32
-_MOST_ITEMS = 2**16
-_MOST_REOPENED = 2**10  # containers that stand in several places; none once there is a cycle
-
+# A container past these limits is left shut, which makes it opaque. So is a cycle.
+_DEEPEST, _MOST_ITEMS = 32, 2**16
 # Their objects ride along in batches, as a BatchEncoding's encodings do, and models only read them.
 _DATA_LIBRARIES = ("numpy", "tokenizers", "PIL", "datetime", "uuid")
-
-
-class Opaque(Exception):
-    """An object cannot be looked into safely. The message names its type."""
-
-
-def attributes_of(value: Any) -> dict[str, Any] | None:
-    """Return an object's own attributes, or None if it has no table of them."""
-    kind: Any = type(value)
-    if kind is threading.local:
-        return vars(value)  # type: ignore[no-any-return]
-    slot = _attribute_slot(kind)
-    if slot is None:
-        return None
-    if not issubclass(type(slot), GetSetDescriptorType | MemberDescriptorType):
-        raise Opaque(kind.__name__)
-    found = slot.__get__(value)
-    return found if issubclass(type(found), dict) else None
-
-
-def behind_proxy(value: Any) -> Any:
-    """Return what a ``weakref.proxy`` stands for, or None if that is gone. Others pass through."""
-    if type(value) not in weakref.ProxyTypes:
-        return value
-    with suppress(ReferenceError, AttributeError):
-        return value.__sizeof__.__self__
-    return None
-
-
-@lru_cache(maxsize=1024)
-def _attribute_slot(kind: Any) -> Any:
-    return next((vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,111 +48,123 @@ class _Attribute:
     name: str
 
 
-@dataclasses.dataclass
-class Node:
-    """A container without its contents. A child that is None stands for a leaf."""
-
-    make: Callable[[dict[Any, Any]], Any]
-    children: dict[Any, "Node | None"]
-    is_list: bool = False
-
-
-@dataclasses.dataclass
 class Tree:
-    """A value as its containers and its leaves. Only ``leaves`` holds tensors."""
+    """A value as its containers and its leaves, each by its path.
 
-    root: Node | None
-    leaves: Leaves
+    ``objects`` opens any other object through its attributes, which suits results: nobody else
+    holds them yet. What has its id in ``shut`` stays a leaf.
+    """
 
-    def build(self, leaves: Leaves | None = None) -> Any:
-        """Return a copy of the value, in fresh containers, with other leaves if they are given."""
-        return _build(self.root, (), self.leaves if leaves is None else leaves)
+    def __init__(self, value: Any, *, objects: bool = False, shut: Container[int] = ()) -> None:
+        self.leaves: Leaves = {}
+        self.containers: Leaves = {}
+        self._makers: dict[Path, tuple[_Make, list[Any]]] = {}
+        self._items_left = _MOST_ITEMS
+        self._add(value, (), objects, shut)
+
+    def _add(self, value: Any, path: Path, objects: bool, shut: Container[int]) -> None:
+        is_leaf = issubclass(type(value), _VALUES) or id(value) in shut
+        if len(path) >= _DEEPEST:
+            self._items_left = 0
+        opened = None if is_leaf else parts_of(value, objects, self._items_left)
+        if opened is None:
+            self.leaves[path] = value
+            return
+        self._items_left -= len(opened[1])
+        self.containers[path], self._makers[path] = value, (opened[0], [*opened[1]])
+        for key, part in opened[1].items():
+            self._add(part, (*path, key), objects, shut)
+
+    def build(self, leaves: Leaves, path: Path = ()) -> Any:
+        """Return a copy of the value in fresh containers, with ``leaves`` in place of its own."""
+        if path not in self._makers:
+            return leaves[path] if path in leaves else self.leaves[path]
+        make, keys = self._makers[path]
+        return make({key: self.build(leaves, (*path, key)) for key in keys})
 
     def tensors(self) -> dict[Path, Tensor]:
         return {path: leaf for path, leaf in self.leaves.items() if issubclass(type(leaf), Tensor)}
 
-    def lists(self) -> dict[Path, Node]:
-        """Return the lists and plain tuples, outermost first."""
-        return dict(_lists(self.root, ()))
+    def take_tensors(self) -> dict[Path, Tensor]:
+        """Like `tensors`, and keep none of them alive from now on."""
+        found = self.tensors()
+        self.leaves, self.containers = self.leaves | dict.fromkeys(found), {}
+        return found
 
     def opaque(self) -> str | None:
         """Name the type of a leaf that could change without our seeing it, if there is one."""
         for kind in map(type, self.leaves.values()):
-            if not issubclass(kind, _VALUES) and _library_of(kind) not in _DATA_LIBRARIES:
+            if not issubclass(kind, _VALUES) and library_of(kind) not in _DATA_LIBRARIES:
                 return kind.__name__
         return None
 
 
-def flatten(
-    value: Any,
-    *,
-    objects: bool = False,
-    shifted: Collection[Path] = (),
-    by: int = 0,
-    shut: Callable[[Any], bool] | None = None,
-) -> Tree:
-    """Take ``value`` apart.
+def parts_of(
+    value: Any, objects: bool = False, most: int = _MOST_ITEMS
+) -> tuple[_Make, dict[Any, Any]] | None:
+    """Return how to rebuild a container, and its parts. None: it is none, or has too many."""
+    kind: Any = type(value)
+    holder: Any = next((each for each in _HOLDERS if issubclass(kind, each)), None)
+    if most <= 0 or (holder and holder.__len__(value) > most):
+        return None
+    if kind is dict:
+        return dict, value.copy()
+    if kind in (list, tuple) or kind.__module__ == "torch.return_types":
+        return lambda parts: kind([*parts.values()]), dict(enumerate(value))
+    if holder is tuple and hasattr(kind, "_fields"):
+        items = dict(enumerate(tuple.__iter__(value)))
+        return lambda parts: tuple.__new__(kind, parts.values()), items
+    if holder in (list, tuple) or issubclass(kind, torch.nn.Module):
+        return None
+    attributes = attributes_of(value)
+    is_known = issubclass(kind, dict | UserDict | SimpleNamespace) or dataclasses.is_dataclass(kind)
+    if not is_known and not (objects and attributes is not None):
+        return None
+    items = dict(dict.items(value)) if holder else {}
+    if attributes is value:  # some attribute dicts are their own __dict__
+        return partial(_rebuilt, kind, True), items
+    named = dict(dict.items(attributes or {}))
+    slots = [] if named else [*getattr(kind, "__dataclass_fields__", ())]
+    for name in slots + ["default_factory"] * issubclass(kind, defaultdict):
+        with suppress(AttributeError):  # it is not set
+            named[name] = object.__getattribute__(value, name)
+    return partial(_rebuilt, kind, False), {_Attribute(k): v for k, v in named.items()} | items
 
-    ``objects`` also opens any other object through its attributes, which suits results: nobody
-    else holds them yet. The items of the lists at ``shifted`` are numbered from ``by``. What
-    ``shut`` picks stays a leaf.
-    """
-    visit = _Visit(objects, dict.fromkeys(shifted, by), shut)
-    return Tree(visit.node(value, (), ()), visit.leaves)
+
+def _rebuilt(kind: Any, is_own_dict: bool, parts: dict[Any, Any]) -> Any:
+    """It runs no constructor, and no method of a subclass, which may forbid writing."""
+    made = kind.__new__(kind)
+    for key, part in parts.items():
+        if isinstance(key, _Attribute):
+            object.__setattr__(made, key.name, part)
+        else:
+            dict_type_of(made).__setitem__(made, key, part)
+    if is_own_dict:
+        object.__setattr__(made, "__dict__", made)
+    return made
 
 
-def containers_in(value: Any) -> dict[Path, Any]:
-    """Return the containers that `flatten` opens, outermost first."""
-    visit = _Visit(False, {}, None)
-    visit.node(value, (), ())
-    return visit.containers
+def dict_type_of(table: Any) -> Any:
+    """Return the built-in type whose methods may write to a dict of any subclass."""
+    return OrderedDict if issubclass(type(table), OrderedDict) else dict
 
 
-def has_attributes(tensor: Tensor) -> bool:
-    """Say whether the user has put something on a tensor, which a cut or a copy would lose."""
-    return any(not name.startswith("_dynamo") for name in vars(tensor))
+def attributes_of(value: Any) -> dict[str, Any] | None:
+    """Return an object's own attributes, or None if it has no plain table of them."""
+    slot = _attribute_slot(type(value))  # type: ignore[arg-type]
+    found = None if slot is None else slot.__get__(value)
+    return found if issubclass(type(found), dict) else None
 
 
-class _Visit:
-    def __init__(self, objects: bool, shifts: dict[Path, int], shut: Any) -> None:
-        self._objects, self._shifts, self._shut = objects, shifts, shut
-        self.containers: dict[Path, Any] = {}
-        self.leaves: Leaves = {}
-        self._opened: set[int] = set()
-        self._items_left, self._reopenings_left = _MOST_ITEMS, _MOST_REOPENED
+@lru_cache(maxsize=1024)
+def _attribute_slot(kind: Any) -> Any:
+    slot = next((vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)), None)
+    return slot if issubclass(type(slot), GetSetDescriptorType | MemberDescriptorType) else None
 
-    def node(self, value: Any, path: Path, parents: tuple[int, ...]) -> Node | None:
-        is_leaf = issubclass(type(value), _VALUES) or (self._shut and self._shut(value))
-        opened = None if is_leaf else self._open(value, parents)
-        if opened is None:
-            self.leaves[path] = value
-            return None
-        (make, items), self.containers[path] = opened, value
-        node = Node(make, {}, is_list=type(value) in (list, tuple))
-        parents = (*parents, id(value))
-        for key, item in items.items():
-            key = key + self._shifts.get(path, 0) if node.is_list else key
-            node.children[key] = self.node(item, (*path, key), parents)
-        return node
 
-    def _open(self, value: Any, parents: tuple[int, ...]) -> _Opened | None:
-        if id(value) in parents:
-            self._reopenings_left = 0
-        is_known = id(value) in self._opened
-        if len(parents) >= _DEEPEST or (is_known and self._reopenings_left <= 0):
-            return None
-        holder = next((kind for kind in _HOLDERS if issubclass(type(value), kind)), None)
-        if holder is not None and holder.__len__(value) > self._items_left:
-            return None
-        try:
-            opened = _open(value, self._objects)
-        except Opaque:
-            return None
-        if opened is not None and opened[1]:
-            self._opened.add(id(value))
-            self._items_left -= len(opened[1])
-            self._reopenings_left -= is_known and holder is not tuple
-        return opened if self._items_left >= 0 else None
+def library_of(thing: Any) -> str:
+    """Name the top-level package that a class or a function comes from."""
+    return str(thing.__module__).partition(".")[0]
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -217,93 +191,3 @@ def remember(table: dict[Any, _T], key: Any, value: _T, most: int) -> _T:
     if len(table) > most:
         del table[next(iter(table))]
     return value
-
-
-def _library_of(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
-
-
-def _open(value: Any, objects: bool) -> _Opened | None:
-    kind: Any = type(value)
-    if kind in (list, tuple) or kind.__module__ == "torch.return_types":
-        return lambda items: kind(list(items.values())), dict(enumerate(value))
-    if kind is dict:
-        return dict, value.copy()
-    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-        items = dict(enumerate(tuple.__iter__(value)))
-        return lambda items: tuple.__new__(kind, items.values()), items
-    if issubclass(kind, torch.nn.Module | list | tuple):
-        return None
-    is_known = issubclass(kind, dict | UserDict | SimpleNamespace) or dataclasses.is_dataclass(kind)
-    if is_known or (objects and attributes_of(value) is not None):
-        return _record(value)
-    return None
-
-
-def _record(value: Any) -> _Opened:
-    """Open an object by its attributes and items. Rebuilding it runs none of its constructors."""
-    kind: Any = type(value)
-    items = dict(dict.items(value)) if issubclass(kind, dict) else {}
-    attributes = attributes_of(value)
-    if attributes is value:  # some attribute dicts are their own __dict__
-        return lambda parts: _own_dict(kind, parts), items
-    attributes = dict(dict.items(attributes or {}))
-    if dataclasses.is_dataclass(kind) and not attributes:
-        for field in dataclasses.fields(kind):
-            with suppress(AttributeError):  # a slot that is not set
-                attributes[field.name] = object.__getattribute__(value, field.name)
-    factory = issubclass(kind, defaultdict) and object.__getattribute__(value, "default_factory")
-
-    def make(parts: dict[Any, Any]) -> Any:
-        made = kind.__new__(kind)
-        if callable(factory):
-            made.default_factory = factory
-        for key, part in parts.items():
-            if isinstance(key, _Attribute):
-                object.__setattr__(made, key.name, part)
-            else:
-                made[key] = part
-        return made
-
-    return make, {_Attribute(name): each for name, each in attributes.items()} | items
-
-
-def _own_dict(kind: Any, parts: dict[Any, Any]) -> Any:
-    made = kind.__new__(kind)
-    dict.update(made, parts)
-    object.__setattr__(made, "__dict__", made)
-    return made
-
-
-def _build(node: Node | None, path: Path, leaves: Leaves) -> Any:
-    if node is None:
-        return leaves[path]
-    return node.make({k: _build(child, (*path, k), leaves) for k, child in node.children.items()})
-
-
-def _lists(node: Node | None, path: Path) -> Iterator[tuple[Path, Node]]:
-    if node is not None:
-        if node.is_list:
-            yield path, node
-        for key, child in node.children.items():
-            yield from _lists(child, (*path, key))
-
-
-def narrowed(tree: Tree, lists: Collection[Path], window: range) -> Tree:
-    """Keep only the items in ``window`` of the lists at ``lists``. Leaves keep their paths."""
-    leaves: Leaves = {}
-    return Tree(_narrow(tree.root, (), tree.leaves, leaves, lists, window), leaves)
-
-
-def _narrow(
-    node: Node | None, path: Path, old: Leaves, new: Leaves, lists: Collection[Path], window: range
-) -> Node | None:
-    if node is None:
-        new[path] = old[path]
-        return None
-    node = copy.copy(node)
-    keys = window if path in lists else node.children
-    node.children = {
-        k: _narrow(node.children[k], (*path, k), old, new, lists, window) for k in keys
-    }
-    return node

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ._guard import stored
-from ._guard.give_up import adopt
+from ._guard.failure import adopt
 from ._guard.scope import Scope
 from ._options import checked
 from ._report.events import Event, totals

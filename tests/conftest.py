@@ -8,20 +8,28 @@ import pytest
 import torch
 
 from oomguard import _fallback
-from oomguard._guard import pieces
+from oomguard._guard import records
 from oomguard._patches import intercept
 from oomguard._report import events
 from oomguard._report.summary import ledger
 
 from parts import without_fallback
+from sampling import SEED, has_its_turn
 
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_report_header():
+    return f"OOMGUARD_SEED={SEED}"
+
+
 def pytest_collection_modifyitems(items):
     """Start the longest tests first, so that no worker is left with them at the end."""
     items.sort(key=lambda item: item.path.parent.name != "gpu")
+    for item in items:
+        if item.get_closest_marker("in_turn") and not has_its_turn(item.nodeid):
+            item.add_marker(pytest.mark.skip(reason="slow, and not its turn: set OOMGUARD_ALL=1"))
 
 
 def pytest_runtest_logreport(report):
@@ -56,7 +64,7 @@ def fresh_state():
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
     events._recent.clear()
-    pieces._learned.clear()
+    records.functions.records.clear()
     yield
     ledger.clear()
     torch.set_default_dtype(torch.float32)

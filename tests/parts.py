@@ -1,5 +1,7 @@
 """What steps are made of. Unlike the harness, it needs no compiler."""
 
+import ast
+import io
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -38,6 +40,7 @@ def without_fallback():
         patch.setattr(_fallback, "why_not_on_cuda", lambda: _fallback.native.NOT_BUILT)
         patch.setattr(_fallback, "rehearse_spill", lambda size, already: False)
         patch.setattr("oomguard._device.is_rehearsing", lambda: False)
+        patch.setattr("oomguard._device.is_unlimited", lambda devices: False)
         yield
 
 
@@ -66,3 +69,25 @@ class Multiplications(TorchDispatchMode):
         if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
             self.count += args[-2].numel() * args[-1].shape[1]
         return func(*args, **(kwargs or {}))
+
+
+class Spy:
+    """Collects values where no snapshot reaches, as native code would. So it sees every run."""
+
+    def __init__(self):
+        self._lines = io.StringIO()
+
+    def note(self, value):
+        print(repr(value), file=self._lines)
+
+    def take(self):
+        found = self._lines.getvalue()
+        self._lines.truncate(self._lines.seek(0))
+        return [ast.literal_eval(line) for line in found.splitlines()]
+
+
+def sizes_seen_by(module):
+    """Return a spy on the samples in each run of ``module``, those of trials included."""
+    spy = Spy()
+    module.register_forward_hook(lambda _, args, out: spy.note(len(args[0])))
+    return spy

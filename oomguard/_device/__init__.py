@@ -22,6 +22,11 @@ def is_rehearsing() -> bool:
     return bool(Rehearsal.active)
 
 
+def is_unlimited(devices: Iterable[torch.device]) -> bool:
+    """Say whether they are a plain CPU, which hardly ever refuses an allocation."""
+    return not holding(devices) and not fallback.covers(torch.device("cpu"))
+
+
 def on_host() -> int:
     """Return the bytes of the tensors that the host holds for any device."""
     return int(fallback.state.held) + sum(each.spilled for each in Rehearsal.active[-1:])

@@ -16,8 +16,6 @@ _KINDS = ("cuda", "xpu", "mps")
 
 
 class Accelerator:
-    counts_scratch = True
-
     def __init__(self, device: torch.device) -> None:
         self.device, self.backend = device, getattr(torch, device.type)
         self._fraction = 1.0  # as last set, for a PyTorch that cannot be asked
@@ -70,15 +68,6 @@ class Accelerator:
         try:
             counters = self.backend.memory_stats_as_nested_dict(self.device.index)
             return int(counters[f"{what}_bytes"]["all"][when])
-        except (AttributeError, KeyError, RuntimeError):
-            return 0
-
-    def retries(self) -> int:
-        """Count the allocations for which CUDA's allocator had to empty its cache first."""
-        try:
-            return int(
-                self.backend.memory_stats_as_nested_dict(self.device.index)["num_alloc_retries"]
-            )
         except (AttributeError, KeyError, RuntimeError):
             return 0
 
@@ -150,7 +139,7 @@ def is_capturing(device: torch.device | None = None) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def uses_tf32(device: torch.device, operation: str) -> bool:
-    """Say whether a "matmul", "conv" or "rnn" in float32 may now round to ten bits."""
-    is_allowed = device.type == "cuda" and private.allows_tf32(operation)
-    return is_allowed and torch.cuda.get_device_capability(device)[0] >= 8
+def uses_tf32(devices: Iterable[torch.device]) -> bool:
+    """Say whether a product in float32 may now round to ten bits."""
+    cards = [each for each in devices if each.type == "cuda" and private.allows_tf32()]
+    return any(torch.cuda.get_device_capability(each)[0] >= 8 for each in cards)

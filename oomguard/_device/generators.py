@@ -5,8 +5,7 @@ import pickle
 import random
 import sys
 import threading
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -15,21 +14,23 @@ from .. import _torch_private as private
 from .accelerator import accelerators, is_capturing
 
 
+def is_generator(value: Any) -> bool:
+    kind = type(value)
+    is_numpys = kind.__name__ in ("Generator", "RandomState") and "numpy" in str(kind.__module__)
+    is_pythons = issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom)
+    return is_numpys or is_pythons or issubclass(kind, torch.Generator)
+
+
 def generator_state(source: Any) -> Any:
-    """Return a random generator's state, in a form that can be compared. None: it is none."""
-    kind = type(source)
-    if issubclass(kind, torch.Generator):
+    """Return a generator's state, in a form that can be compared."""
+    if isinstance(source, torch.Generator):
         with private.unobserved():  # as bytes, so that many copies are not counted among tensors
             state = torch.Generator.get_state(source)
             return ctypes.string_at(private.address(state.untyped_storage()), state.nbytes)
-    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+    if isinstance(source, random.Random):
         return random.Random.getstate(source)
-    if str(kind.__module__).startswith("numpy.random"):
-        if hasattr(source, "bit_generator"):
-            return pickle.dumps(source.bit_generator.state)
-        if hasattr(source, "get_state"):
-            return pickle.dumps(source.get_state(legacy=False))
-    return None
+    is_new = hasattr(source, "bit_generator")
+    return pickle.dumps(source.bit_generator.state if is_new else source.get_state(legacy=False))
 
 
 def set_generator_state(source: Any, state: Any) -> None:
@@ -44,67 +45,32 @@ def set_generator_state(source: Any, state: Any) -> None:
         source.set_state(pickle.loads(state))
 
 
-@dataclass
-class Reads:
-    """What a model has been seen to read, of the things that other threads may be using too."""
+class Random:
+    """The global generators at one moment: PyTorch's, Python's and NumPy's.
 
-    cpu_generator: bool = False
-    cudnn: bool = False  # the engine that it picks, which depends on the free memory
-    outside: bool = False  # Python's or NumPy's random numbers, or the user's counters and logs
-
-
-class TorchRandom:
-    """PyTorch's generators at one moment.
-
-    A loader's thread may be drawing from the CPU's, and would get the same numbers twice. So beside
-    other threads that one goes back only for a model that ``reads`` it.
+    A loader's thread may be drawing from those on the host, and would get the same numbers twice.
+    So they go back only for code that ``names`` one, or is seen to use it.
     """
 
-    def __init__(self, devices: Iterable[torch.device], reads: Reads | None = None) -> None:
-        self._reads = reads or Reads(cpu_generator=True)
+    def __init__(self, devices: Iterable[torch.device], traits: Any, names: Container[str]) -> None:
+        self._traits = traits
         self._cpu = generator_state(torch.default_generator)
+        numpy = getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
+        others = filter(None, (random.random.__self__, numpy))  # type: ignore[attr-defined]
+        self._others = [(o, generator_state(o)) for o in others if "random" in names]
         with private.unobserved():
-            cards = accelerators(devices)
-            cards = [card for card in cards if not is_capturing(card.device)]
-            self._states = {card: card.backend.get_rng_state(card.device) for card in cards}
+            cards = [card for card in accelerators(devices) if not is_capturing(card.device)]
+            self._cards = {card: card.backend.get_rng_state(card.device) for card in cards}
 
     def restore(self) -> None:
-        if self._reads.cpu_generator or threading.active_count() == 1:
+        if self._traits.draws_on_cpu or threading.active_count() == 1:
             set_generator_state(torch.default_generator, self._cpu)
-        self.restore_devices()
-
-    def skip(self, count: int) -> None:
-        """Use up some numbers of the generators that `restore` will put back."""
-        devices = [card.device for card in self._states]
+        for source, state in self._others:
+            if generator_state(source) != state:
+                set_generator_state(source, state)
         with private.unobserved():
-            for device in (devices + [torch.device("cpu")] * self._reads.cpu_generator) * count:
-                torch.rand(7, device=device)
-
-    def restore_devices(self) -> None:
-        with private.unobserved():
-            for card, state in self._states.items():
+            for card, state in self._cards.items():
                 card.backend.set_rng_state(state, card.device)
 
-
-class Random(TorchRandom):
-    """Every global generator at one moment: models also draw from ``random`` and from NumPy."""
-
-    def __init__(self, devices: Iterable[torch.device], reads: Reads) -> None:
-        super().__init__(devices, reads)
-        self._python = random.getstate()
-        self._numpy_module = sys.modules.get("numpy.random")
-        self._numpy = self._numpy_module and self._numpy_module.get_state(legacy=False)
-
-    def restore(self) -> None:
-        super().restore()
-        if self._reads.outside or threading.active_count() == 1:
-            random.setstate(self._python)
-            if self._numpy_module:
-                self._numpy_module.set_state(self._numpy)
-
-    def drawn_outside_torch(self) -> bool:
-        """Say whether ``random`` or NumPy has been drawn from since, by any thread."""
-        if random.getstate() != self._python:
-            return True
-        now = self._numpy_module and self._numpy_module.get_state(legacy=False)
-        return pickle.dumps(now) != pickle.dumps(self._numpy)
+    def has_drawn_outside_torch(self) -> bool:
+        return any(generator_state(source) != state for source, state in self._others)

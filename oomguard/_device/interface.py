@@ -20,8 +20,6 @@ class Memory:
 
 
 class Device(Protocol):
-    counts_scratch: bool  # the space that an operation uses inside takes from its room
-
     def memory(self) -> Memory | None:
         """Measure it, or return None where that is not possible."""
 

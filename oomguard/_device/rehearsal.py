@@ -26,7 +26,6 @@ class Rehearsal(Meter):
     """
 
     active: list["Rehearsal"] = []
-    counts_scratch = False
     _limit = _pid = 0
 
     def __init__(self, *, from_first_model: bool = False) -> None:

@@ -1,7 +1,10 @@
-"""From who holds the memory to the change that would shrink it. Pure logic."""
+"""From who holds the memory to the change that would shrink it."""
 
+import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import TracebackType
 from typing import NamedTuple
 
 from .._sizes import format_size as size
@@ -17,6 +20,14 @@ _NAMES = {
     "lightning": "Lightning",
     "ultralytics": "Ultralytics",
     "yolov5": "YOLOv5",
+}
+# By a part of a module's name. YOLOv5 also imports Ultralytics, and is a script when it is a clone.
+_MODULES = {
+    "yolov5.": "yolov5",
+    "ultralytics.engine.": "ultralytics",
+    "transformers.trainer": "transformers",
+    "lightning.": "lightning",
+    "pytorch_lightning.": "lightning",
 }
 _OPTIONS = {  # what each trainer calls a change
     "transformers": {
@@ -112,6 +123,17 @@ def advise(case: Case, against_neighbours: list[str]) -> tuple[list[str], list[s
     if case.ranks_share_card_0 and ON_CARD_0 not in fixes:  # it is their card that suffers
         evidence, fixes = [*evidence, _SHARING], [*fixes, ON_CARD_0]
     return evidence, fixes
+
+
+def trainer_in_use(model: object, unwound: TracebackType | None = None) -> str | None:
+    """Look at this thread's frames, and at those that an error has already left."""
+    if type(model).__module__ == "models.yolo":
+        return "yolov5"
+    # A frame that held itself would keep its callers' tensors until the next collection.
+    frames = (*traceback.walk_stack(sys._getframe(1)), *traceback.walk_tb(unwound))
+    names = {str(frame.f_globals.get("__name__")) for frame, _ in frames}
+    found = (who for part, who in _MODULES.items() if any(n.startswith(part) for n in names))
+    return next(found, None)
 
 
 def against_a_pile(trainer: str | None, has_graph: bool) -> str:

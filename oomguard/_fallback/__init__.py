@@ -143,11 +143,6 @@ def rehearse_spill(size: int, already: int) -> bool:
     return True
 
 
-def has_spilled() -> bool:
-    """Say whether `take_spills` would find any."""
-    return bool(state.spills != _taken[0])
-
-
 def take_spills() -> Spills | None:
     """Return what any thread has spilled since the last call."""
     with _lock:

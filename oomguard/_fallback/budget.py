@@ -10,11 +10,11 @@ from .native import library, state
 
 NO_LIMIT = 2**62
 _SAFE_PERCENT = 80  # of what the host could give us, unless the user has set a limit
-_copies: WeakMap[Any, int] = WeakMap()  # the bytes of each that is pageable or in a file
+_copies: WeakMap[Any, int] = WeakMap()  # the bytes of each that is pageable
 
 
 class HostIsFull(Exception):
-    """The host's memory or the disk cannot take more. The message says which, and gives sizes."""
+    """The host's memory cannot take more. The message gives the sizes."""
 
 
 def set_limit(limit: int | None) -> None:
@@ -31,11 +31,11 @@ def watch_the_host() -> None:
             library.oomguard_gauge(index, os.fsencode(path), key.encode(), sign)
 
 
-def require(size: int, *, on_disk: bool = False) -> None:
+def require(size: int) -> None:
     """Raise `HostIsFull` unless ``size`` more bytes may be taken."""
     state.elsewhere = sum(_copies.values())
     taken, most = state.pinned + state.elsewhere, state.limit
-    if not on_disk and (free := host.available()) is not None:
+    if (free := host.available()) is not None:
         most = min(most, taken + max(free - state.leave, 0), (taken + free) // 100 * state.percent)
     needed = state.held + state.elsewhere + size
     if needed > most:

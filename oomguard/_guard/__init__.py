@@ -1,1 +1,1 @@
-"""When to act: the ways in, the state of a step, and the loop in `recover`."""
+"""When to act. `step` shows a step from top to bottom, and `recover` has the one retry loop."""

@@ -4,7 +4,6 @@ The allocator's peak cannot say: failed attempts have raised it, and plans keep 
 put together from the tensors that rest and from what forwards were measured to hold.
 """
 
-import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,41 +17,12 @@ from .. import _torch_private as private
 from .._device.accelerator import accelerators, is_capturing
 from .._device.sharing import own_overhead
 from .._memory.residents import residents
-from .._planner.sizes import Sizes
+from .._plans.call import modules_of
 from .._report.summary import ledger
-from .._rewind.call import Call, modules_of
 from .._tree import bytes_in, tensors_in
+from .records import Record
 
 _LARGER = 1.1  # an input that is worth another look
-
-
-@dataclass
-class Demand:
-    """What a forward on one kind of input would hold with no help, as last measured."""
-
-    elements: int = 0
-    held: int = 0
-    largest: int = 0  # activation
-    is_all_there: bool = False  # its plan dropped nothing
-    _steps: int = 0
-    _counted: int = 0  # the elements of the largest input that is in the accounts
-
-    def wants_measuring(self, elements: int) -> bool:
-        return elements > _LARGER * self.elements
-
-    def is_due(self, elements: int) -> bool:
-        """Count a step, and say whether to do its accounts: ever more seldom, to save time."""
-        self._steps += 1
-        if self._steps.bit_count() > 1 and elements <= _LARGER * self._counted:
-            return False
-        self._counted = max(self._counted, elements)
-        return True
-
-    def at(self, elements: int, saved: Sizes) -> tuple[float, float]:
-        """``saved`` also knows of what a plan has dropped."""
-        scale = elements / (self.elements or elements)
-        dropped = saved.estimate(elements) if saved.points and not self.is_all_there else 0
-        return max(self.held * scale, dropped), self.largest * scale
 
 
 @dataclass
@@ -119,35 +89,38 @@ class Accounts:
     """Follows one thread's forwards up to their backward, and tells the ledger."""
 
     def __init__(self) -> None:
-        self._models: dict[int, weakref.ref[nn.Module]] = {}  # those of the step being counted
+        self._models: dict[Record, None] = {}  # those of the step being counted
         self._devices: set[torch.device] = set()
         self._is_counting = False
         self._activations = self._largest = 0.0  # of the calls whose graphs are alive
         self._before = self._after = 0  # held before the first call, and after the last
 
-    def begin_step(self, call: Call, demand: Demand, held: int | None) -> None:
-        if demand.is_due(call.elements) and not self._is_counting and not is_capturing():
+    def begin_step(self, record: Record, elements: int, held: int | None, inputs: Any) -> None:
+        """Do the accounts ever more seldom, to save time, and for each larger input."""
+        is_due = record.steps.bit_count() == 1 or elements > _LARGER * record.counted
+        if is_due and not self._is_counting and not is_capturing():
+            record.counted = max(record.counted, elements)
             self._is_counting, self._models, self._devices = True, {}, set()
             self._activations = self._largest = 0.0
-            self._before = (held or 0) - _device.bytes_on(call.devices, call.inputs)
-            self._before -= Resting.of([call.model], call.devices, False).present
+            self._before = (held or 0) - _device.bytes_on(record.devices, inputs)
+            self._before -= Resting.of([record.owner()], record.devices, False).present
 
-    def add_call(self, call: Call, held: float, largest: float, *, is_training: bool) -> None:
-        """Take what a call would have held with no help, and its largest activation."""
-        if not self._is_counting:
+    def add_call(self, record: Record, elements: int, input_bytes: int, is_training: bool) -> None:
+        if not self._is_counting or (model := record.owner()) is None:
             return
-        is_new = id(call.model) not in self._models
+        is_new = all(each.owner() is not model for each in self._models)
         if is_new and self._models:  # it was there all along
-            self._before -= Resting.of([call.model], call.devices, False).present
-        self._models[id(call.model)] = weakref.ref(call.model)
-        self._devices |= call.devices
+            self._before -= Resting.of([model], record.devices, False).present
+        self._models[record] = None
+        self._devices |= record.devices
         before, self._after = self._after, held_on(self._devices) or 0
         if not is_new and 0 < self._after <= before:  # the earlier graph is gone, with no backward
             self._activations = 0
-        held += _device.bytes_on(call.devices, call.inputs)
+        sizes, largest = record.history.sizes, record.traits.largest * elements
+        held = sizes.estimate(elements) if sizes.points else input_bytes + 3 * largest
         if is_new:
             self._tell(self._activations + held, trains=is_training)
-        if call.has_graph:
+        if record.has_graph:
             self._activations, self._largest = self._activations + held, max(self._largest, largest)
         self._is_counting = is_training
 
@@ -167,7 +140,7 @@ class Accounts:
             self._models = {}
 
     def _tell(self, activations: float, *, trains: bool) -> Resting:
-        models = (model for each in self._models.values() if (model := each()) is not None)
+        models = (model for each in self._models if (model := each.owner()) is not None)
         resting = Resting.of(models, self._devices, trains)
         sizes = {"weights": resting.weights or resting.all_weights, "other": self._before}
         ledger.held(vars(resting) | sizes | {"activations": int(activations)})

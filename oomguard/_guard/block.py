@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 from .. import _fallback as fallback
 from .._options import Options, checked, with_environment
 from .._report.events import Event
-from .give_up import explained, log_failure
+from .failure import explained, log_failure
 from .scope import Scope
 
 _P = ParamSpec("_P")
@@ -70,7 +70,7 @@ class oomguard:
         scope = self._open[threading.get_ident()].pop()
         try:
             step = scope.step
-            if error is not None and not step.room.can_start_over():
+            if error is not None:
                 step.note_spills(step.place)
                 if ours := explained(step, error, step.place):
                     raise ours from error

@@ -2,17 +2,32 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from .. import _device
+from .. import _fallback as fallback
+from .. import _torch_private as private
+from .._device.accelerator import accelerators_in_use
+from .._errors import Failure, Unfit
+from .._memory.host import allow
 from .._options import checked
-from .._rewind.piece import Piece
-from .._tree import flatten
+from .._patches import intercept
+from .._plans.call import Traits
+from .._plans.planner import WHOLE, Choices, Plan, ladder
+from .._plans.reach import Reach
+from .._plans.snapshot import Snapshot
+from .._plans.watch import Watch
+from .._tree import Tree
 from .block import oomguard
-from .give_up import explaining
-from .pieces import Pieces
+from .failure import explaining
+from .records import record_for
+from .recover import recover
 from .scope import current_step, inherited
+from .signals import interruptibly
 from .step import Step
 
 _R = TypeVar("_R")
@@ -45,35 +60,98 @@ def in_pieces(fn: Callable[..., _R], *batch: Any, **options: Any) -> list[_R]:
     if not samples:
         return []
     with oomguard(**options):
-        step = current_step()
-        with explaining(step, _Calls.place):
-            return _Calls(step, fn, batch, samples, dim).run()
+        return _Calls(current_step(), fn, batch, samples, dim).run()
 
 
-class _Calls(Pieces):
-    name, place, has_graph, is_one_step = "fn", "in_pieces", False, False
+class _Calls:
+    """The pieces that are yet to run, as work for the loop in `recover`."""
+
+    place = "in_pieces"
 
     def __init__(self, step: Step, fn: Any, batch: tuple[Any, ...], samples: int, dim: int) -> None:
-        self._fn, self._batch, self._dim = fn, batch, dim
+        self._step, self._fn, self._batch, self._samples, self._dim = step, fn, batch, samples, dim
+        first = Tree((self._cut(range(1)), {}))
+        self.elements = samples * max(sum(map(_size, first.leaves.values())), 1)
+        record = self.record = record_for(partial(fn), None, first)
+        record.name, record.samples, record.has_graph = "fn", samples, False
+        record.devices |= {card.device for card in accelerators_in_use()}
+        sizes = step.options.micro_batch, step.options.min_micro_batch
+        self._plans = ladder(Choices.of(samples, *sizes))
         self._results: list[Any] = []
-        first = flatten((self._cut(range(1)), {}))
-        size = sum(_size(leaf) for leaf in first.leaves.values())
-        super().__init__(step, fn, first, samples, samples * max(size, 1))
+        self._done = 0  # samples
+        self._undo: Callable[[], str | None] = lambda: "has begun its models' steps"
 
     def run(self) -> list[Any]:
-        self.run_all()
+        step, record = self._step, self.record
+        step.count_step(record, self.elements)
+        with explaining(step, self.place, record):
+            plan, _, failure = interruptibly(recover, step, self)
+        record.history.ran(plan, self.elements)
+        if plan != WHOLE or failure:
+            step.reporter.announce(record, plan, self.place, failure)
+        step.reporter.ran(plan, self._samples, record, training=False)
         return self._results
 
-    def tasks(self, windows: list[range]) -> Sequence[Callable[[Piece], object]]:
-        return [partial(self._call, window) for window in windows]
+    def choose(self, tried: list[Plan]) -> Plan | None:
+        history = self.record.history
+        if not tried and history.may_fit_whole(self.elements):
+            return self._plans[0]
+        return history.choose(self._plans, self.elements, tried)
 
-    def _call(self, window: range, piece: Piece) -> None:
-        arguments = self._batch if len(window) == self._samples else self._cut(window)
-        self._results.append(self._fn(*self.given(piece, arguments)))
+    def attempt(self, plan: Plan) -> None:
+        while left := self._samples - self._done:
+            count = -(-left // plan.largest_piece(self._samples))
+            window = range(self._done, self._done + -(-left // count))
+            piece = self._batch if len(window) == self._samples else self._cut(window)
+            if plan == self._plans[-1]:  # the models' own plans and the fallback are what is left
+                self._undo = lambda: "does not fit, even on the smallest piece"
+                self._results.append(self._fn(*piece))
+            else:
+                self._results.append(self._call(piece))
+            self._done = window.stop
+
+    def _call(self, piece: tuple[Any, ...]) -> Any:
+        """The user has agreed to a second call, so state that no snapshot holds is no obstacle."""
+        snapshot, before = None, _marks(piece)
+        with suppress(Unfit), private.without_function_modes():
+            snapshot = Snapshot(Reach([self._fn]))
+        watch = Watch(Traits(), snapshot.small if snapshot else (), partial(allow, fallback.ANY))
+
+        def undo() -> str | None:
+            if snapshot is not None:
+                snapshot.restore()
+            _device.free_cache()
+            return watch.lasting or (None if _marks(piece) == before else "has changed its batch")
+
+        self._undo, is_known = (
+            undo,
+            self.record.traits.is_watched and not self.record.traits.runs_once,
+        )
+        allow(fallback.CARD_ONLY)
+        with intercept.handling(None), private.NO_MODE if is_known else watch.watching():
+            result = self._fn(*piece)
+        self.record.traits.is_watched, self.record.traits.runs_once = True, watch.lasting
+        allow(fallback.ANY)
+        return result
+
+    def take_back(self, failure: Failure | None) -> str | None:
+        reason = self._undo()
+        return reason and f"fn {reason}, so it cannot be called again."
+
+    def evidence(self) -> list[str]:
+        return []
 
     def _cut(self, window: range) -> tuple[Any, ...]:
         part = slice(window.start, window.stop)
         return tuple(_cut(each, part, self._dim) for each in self._batch)
+
+
+def _marks(piece: Any) -> list[int | None]:
+    """Return numbers that change when a piece is edited. NumPy's arrays count no edits."""
+    tree = Tree(piece)
+    arrays = (each for each in tree.leaves.values() if type(each).__name__ == "ndarray")
+    sums = [zlib.crc32(each.tobytes()) for each in arrays]
+    return [*private.edit_marks(list(tree.tensors().values())), *sums]
 
 
 def _lengths(value: Any, dim: int) -> Iterator[int]:

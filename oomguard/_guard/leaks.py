@@ -6,13 +6,18 @@ of the loop holds as much in one step as in the next. A pile holds more.
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from torch import UntypedStorage
 
+from .. import _device
 from .. import _torch_private as private
+from .._diagnosis.advice import against_a_pile, made_at, trainer_in_use
 from .._diagnosis.growth import Growth
 from .._errors import user_frame
+from .._sizes import format_size
 from .._tree import tensors_in
 from .._weak import WeakMap
 
@@ -37,8 +42,20 @@ class Pile:
     def is_tracing(self) -> bool:
         return self._to_trace > 0
 
-    def begin_step(self, held: int | None, elements: int, room: Callable[[], int | None]) -> int:
-        """Return the bytes that pile up in each step, once. ``room`` is slow, and so a function."""
+    def take_stock(self, held: int | None, elements: int, record: Any) -> str | None:
+        """Look at what the steps before have left. Word the news of a pile, once."""
+        if not (rate := self._rate(held, elements, partial(_device.room, record.devices))):
+            return None
+        left = max((_device.room(record.devices) or 0) - self.held, 0) // rate + 1
+        outlook = f"will fill the device within {left} step{'s' * (left > 1)}"
+        cure = against_a_pile(trainer_in_use(record.owner()), record.has_graph)
+        return (
+            f"memory held between steps keeps growing, by {format_size(rate)} a step, and "
+            f"{'is filling the host' if _device.on_host() else outlook}. {made_at(self.line)}{cure}"
+        )
+
+    def _rate(self, held: int | None, elements: int, room: Callable[[], int | None]) -> int:
+        """``room`` is slow, and so a function."""
         self._steps += 1
         if self.is_tracing and self._steps > 1:
             self._look(is_larger=elements > 1.05 * self._elements)
@@ -82,7 +99,11 @@ class Pile:
             self._alive, self._gain, self.is_suspect = Counter(), 0, False
 
 
-class Tracing(private.FunctionMode):
+def tracing(pile: Pile) -> AbstractContextManager[Any]:
+    return _Tracing(pile) if pile.is_suspect else private.NO_MODE
+
+
+class _Tracing(private.FunctionMode):
     """Shows a pile what is made inside a model, where a hook may keep it."""
 
     def __init__(self, pile: Pile) -> None:

@@ -1,116 +1,117 @@
 """What has been learned about each model. It outlives the block, and is not kept on the model."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from .. import _device
-from .._planner.history import History, Learned
-from .._planner.ladder import Plan
-from .._plans.job import Lessons
-from .._plans.split.verdict import Verdicts
+from .. import _torch_private as private
+from .._plans.call import Call, Traits
+from .._plans.planner import History
+from .._plans.replay import autocast_settings
+from .._plans.split.check import Recipe
 from .._report.pace import Pace
-from .._rewind.call import Call
-from .._rewind.rewinder import Habits
-from .._rewind.settings import autocast_settings
 from .._tree import Tree, remember
 from .._weak import WeakMap
-from .accounts import Demand
 from .leaks import Pile
-from .racing import Racing
 
 _MOST_KINDS = 32
 
 
-@dataclass
-class Needs:
-    """What backward has been measured to need."""
-
-    retries: int = 0  # of the allocator, when the last step began
-    shortfall: tuple[int, int] = (0, 1)  # bytes after a whole forward, and the input's elements
-    largest: dict[Hashable, int] = field(default_factory=dict)  # input, under each kind of plan
+class Phase(Enum):
+    FORWARD = auto()  # no backward has run
+    BACKWARD = auto()  # one has, and the gradients hold its result
+    OPTIMIZER = auto()  # the weights are being changed
+    CLOSURE = auto()  # the optimizer has gone back to the model, before changing anything
+    STEPPED = auto()  # the next model call begins a new step
+    NEXT_OPTIMIZER = auto()  # like OPTIMIZER, after STEPPED
 
 
 @dataclass(eq=False)
 class Record:
-    """One model, in one mode, on one kind of input. Each layer keeps its own part of it."""
+    """One model, in one mode, on one kind of input."""
 
-    name: str = ""  # of the kind, the same in every process
-    has_graph: bool = True
-    habits: Habits = field(default_factory=Habits)
+    name: str  # of the model
+    devices: set[torch.device]
+    has_graph: bool
+    kind: str = ""  # the same in every process
+    owner: Callable[[], Any] = lambda: None  # the model, or the first that a function names
+    traits: Traits = field(default_factory=Traits)
     history: History = field(default_factory=History)
-    race: Racing = field(default_factory=Racing)
-    lessons: Lessons = field(default_factory=Lessons)
-    verdicts: Verdicts = field(default_factory=Verdicts)
-    needs: Needs = field(default_factory=Needs)
+    recipe: Recipe = field(default_factory=Recipe)
     pile: Pile = field(default_factory=Pile)
-    announced: set[Hashable] = field(default_factory=set)
     pace: Pace = field(default_factory=Pace)
-    demand: Demand = field(default_factory=Demand)
-    has_overflowed: bool = False
-    overflowing_steps: int = 0  # in a row
+    announced: set[Hashable] = field(default_factory=set)
     samples: int | None = None
     room: int | None = None  # the device's, when a plan last failed
     round: int = -1  # the last one in which it was called
+    steps: int = 0
+    counted: int = 0  # the elements of the largest input that is in the accounts
+    checked_at: int = 0  # the step of its recipe
+    retried_at: float = -math.inf  # the step in which a plan last got a second try
+    overflowing_steps: int = 0  # in a row
+    fits_the_host: bool = False  # all that it saves could spill
 
     def forget(self) -> None:
-        self.history, self.announced = History(), set()
-
-    @property
-    def is_trying(self) -> bool:
-        """Whether a roomier or a quicker plan is on trial, so that a failure is no news."""
-        return self.history.is_trying or self.race.is_trying
-
-    def failed(self, plan: Plan, elements: int, *, late: bool, too_much: float = 1.0) -> None:
-        self.race.forget_lap()
-        if self.race.is_rival(plan, elements):
-            self.race.failed(plan, elements)
-        else:
-            self.history.failed(plan, elements, late=late, too_much=too_much)
-
-
-class Inherited(NamedTuple):
-    """What an earlier process learned about one kind of input."""
-
-    learned: Learned
-    room: int | None
+        self.history.forget()
+        self.announced = set()
 
 
 @dataclass
 class Model:
     records: dict[Hashable, Record] = field(default_factory=dict)
-    inherited: dict[str, Inherited] = field(default_factory=dict)
+    # What an earlier process has learned, by kind, until that is first met.
+    inherited: dict[str, tuple[History, int | None]] = field(default_factory=dict)
 
 
 models: WeakMap[Any, Model] = WeakMap()  # for each module that has been called
+functions = Model()  # those of `accumulate` and `in_pieces`, which may be made anew for each step
 
 
-def record_for(call: Call) -> Record:
-    model: Model = models.get(call.model) or models.setdefault(call.model, Model())
-    dtype = call.weights.all[0].dtype
-    mode = call.model.training, call.has_graph, dtype, autocast_settings(call.devices)
-    inputs = kind_of(call.tree)
-    kind = mode, frozenset(call.devices), inputs
-    record = model.records.get(kind)
-    if record is None:
-        known = [each.habits for each in model.records.values()]
-        fills = {path for each in known for path in each.fills}
-        habits = Habits(keeps_much=any(each.keeps_much for each in known), fills=fills)
-        record = Record(" ".join([repr(mode), *sorted(map(repr, inputs))]), call.has_graph, habits)
-        learned, record.room = model.inherited.pop(record.name, (None, None))
-        if learned and (_device.room(call.devices) or 0) <= 1.1 * (record.room or math.inf):
-            record.history.learned = learned  # not on a card that is known to be bigger
-    return remember(model.records, kind, record, _MOST_KINDS)
+def first_weight(module: nn.Module) -> Tensor | None:
+    found, seen = [module], set()
+    while found:  # depth first, which soon meets one
+        if (each := found.pop()) is not None and id(each) not in seen:
+            for _, weight in private.parameters(each).items():
+                if weight is not None:
+                    return weight  # type: ignore[no-any-return]
+            seen.add(id(each))
+            found += reversed(list(private.children(each).values()))
+    return None
 
 
-def kind_of(tree: Tree) -> frozenset[Hashable]:
-    """Describe some arguments without their sizes, which include the lengths of lists."""
-    return frozenset(
-        (path[:2], leaf.dtype, leaf.dim())
+def record_for(target: Any, weight: Tensor | None, arguments: Tree) -> Record:
+    """Look it up in a time that does not depend on the model. A function has no ``weight``."""
+    # The kind leaves out all sizes, which include the lengths of lists.
+    inputs = frozenset(
+        (path[:2], leaf.dtype, leaf.dim(), leaf.device, leaf.requires_grad)
         if issubclass(type(leaf), Tensor)
         else (path[:2], type(leaf).__name__)
-        for path, leaf in tree.leaves.items()
+        for path, leaf in arguments.leaves.items()
     )
+    key: Any = inputs, torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cuda", "cpu"))
+    if weight is None:
+        function = getattr(target.func, "func", target.func)
+        model, key = functions, (key, getattr(function, "__code__", type(function)))
+    else:
+        model = models.get(target) or models.setdefault(target, Model())
+        key = key, target.training, weight.dtype, weight.device, weight.requires_grad
+    record = model.records.get(key)
+    if record is None:
+        call = Call(target, (), {}, arguments, Traits())
+        record = Record(
+            call.name, call.devices, call.has_graph or (weight is None and torch.is_grad_enabled())
+        )
+        record.traits.keeps_much = any(each.traits.keeps_much for each in model.records.values())
+        if weight is not None:
+            mode = target.training, call.has_graph, weight.dtype, autocast_settings(call.devices)
+            record.kind = " ".join([repr(mode), *sorted({repr(each[:3]) for each in inputs})])
+            history, record.room = model.inherited.pop(record.kind, (None, None))
+            if history and (_device.room(call.devices) or 0) <= 1.1 * (record.room or math.inf):
+                record.history = history  # not on a card that is known to be bigger
+    return remember(model.records, key, record, _MOST_KINDS)

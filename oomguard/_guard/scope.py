@@ -22,22 +22,38 @@ from .._memory.staging import call_staged
 from .._options import Options
 from .._patches import intercept
 from .._patches.addresses import patch_addresses
-from .._plans.split.observed import check_unobserved
+from .._plans.split.graph import check_unobserved
 from .._weak import WeakSet
 from . import finders
-from .give_up import explain_denial
-from .guard import Guard
+from .failure import explain_denial
 from .signals import interruptibly
 from .step import Step
 
 
+class _Guard:
+    """That of one thread, which is on while it has scopes."""
+
+    def __init__(self, options: Options) -> None:
+        self.step, self.scopes = Step(options), list[Scope]()
+        self.step.stands_aside = finders.is_finding()
+        self.switch_on()
+
+    def switch_on(self) -> None:
+        self._displaced = intercept.swap(self.step)
+        self.step.between.update()
+
+    def switch_off(self) -> None:
+        intercept.swap(self._displaced)
+        self.step.between.remove()
+
+
 class _Local(threading.local):
-    guard: Guard | None = None
+    guard: _Guard | None = None
     suspensions = 0
 
 
 _local = _Local()
-_guards: WeakSet[Guard] = WeakSet()  # of all threads
+_guards: WeakSet[_Guard] = WeakSet()  # of all threads
 _hooking = threading.Lock()
 _BEFORE_CUDA = 19  # PyTorch's own way to restore a storage onto a card has priority 20
 
@@ -52,11 +68,9 @@ class Scope:
         if _local.guard is None:
             with _hooking:
                 _hook_into_torch()
-            _local.guard = Guard(Step(options))
-            _local.guard.stands_aside = finders.is_finding()
-            _local.guard.switch_on()
+            _local.guard = _Guard(options)
             _guards.add(_local.guard)
-        self._guard: Guard | None = _local.guard
+        self._guard: _Guard | None = _local.guard
         self.options, self.step = options, _local.guard.step
         _local.guard.scopes.append(self)
         _update_fallback()
@@ -116,8 +130,7 @@ def _update_fallback() -> None:
         fallback.request(False if _local.suspensions else None)
     else:
         guard.step.use(options := guard.scopes[-1].options)
-        fallback.request(not guard.stands_aside, options.host_bytes)
-        guard.step.room.steer()
+        fallback.request(not guard.step.stands_aside, options.host_bytes)
     cap.apply()
 
 
@@ -137,12 +150,12 @@ def _hook_into_torch() -> None:
         os.register_at_fork(after_in_child=_leave_child_unguarded)
 
 
-def _backward(run: Callable[[], Any], roots: Any, inputs: Any) -> Any:
+def _backward(run: Callable[[], Any], inputs: Any) -> Any:
     check_unobserved(inputs)
     guard = _local.guard
-    if guard is None or intercept.current() is not guard:  # inside a model, or inside a backward
-        return run()
-    return guard.backward(run, roots, reaches_all=not inputs)
+    if guard is None or intercept.current() is not guard.step or guard.step.stands_aside:
+        return run()  # inside a model, or inside a backward
+    return guard.step.backward(run, reaches_all=not inputs)
 
 
 def _note_optimizer(optimizer: object, *, running: bool) -> None:
@@ -150,7 +163,6 @@ def _note_optimizer(optimizer: object, *, running: bool) -> None:
         return
     if (guard := _local.guard) is not None:
         interruptibly(guard.step.note_optimizer, optimizer, running)
-        guard.step.watcher.update()
     elif fallback.is_on and not running:  # a worker thread's spills would else go untold
         for other in [each for each in _guards if each.scopes][:1]:
             other.step.tell_of_spills("another thread")

@@ -1,52 +1,53 @@
-"""The step that a thread is in: how far it has come, and which model calls it has made."""
+"""One thread's step, from top to bottom: model calls, backward, and the optimizer.
+
+A model call that is expected to fit just runs. Any other goes to `recover`, which can take it back
+and run it under a plan. All the rest of the step runs once, and spills if it must. What has spilled
+is the measure by which the next step's plan shrinks.
+"""
 
 import itertools
+import threading
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cache
+from types import FunctionType
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _device
 from .. import _fallback as fallback
 from .. import _torch_private as private
-from .._device.accelerator import Accelerator
+from .._device.accelerator import accelerators
 from .._device.spilling import cap
-from .._diagnosis.advice import against_a_pile, made_at
 from .._memory import slack
+from .._memory.host import finish_copies, why_no_spill
 from .._memory.residents import residents
-from .._memory.room import Room
 from .._options import Options
-from .._planner.ladder import WHOLE, Plan
-from .._report.reporter import Reporter, with_line
-from .._rewind.call import Call
-from .._rewind.piece import Piece
+from .._patches import intercept
+from .._plans.call import Call, forward_of
+from .._plans.planner import WHOLE, Plan
+from .._plans.split.passes import adding_up
+from .._report.reporter import Reporter, describe, with_line
 from .._sizes import format_size
-from .._tree import remember
+from .._tree import Tree, bytes_in, remember
+from . import hosting, leaks
 from .accounts import Accounts, held_on
-from .records import Record
-from .trainers import trainer_in_use
-from .watcher import Watcher
+from .between import Between
+from .failure import explain_denial, explaining
+from .model_call import LossCall, ModelCall
+from .records import Phase, Record, first_weight, record_for
+from .recover import recover
+from .signals import interruptibly
 
-_ROUTINE = 16  # spills, beyond which ordinary operations make them, and not a few outsized ones
+# Their forward talks to other devices and then calls the model, which is what we catch.
+_WRAPPERS = frozenset({"DistributedDataParallel", "DataParallel", "_FabricModule"})
 _MOST_CALLS = 256
-_rounds = itertools.count()
+_rounds = itertools.count()  # a round ends with each backward
 _announced: set[Hashable] = set()  # like a record's, while no model is alive to have one
 _last_called: list[weakref.ref[Record]] = []  # it speaks for a step that has made no call yet
-
-
-class Phase(Enum):
-    FORWARD = auto()  # no backward has run
-    BACKWARD = auto()  # one has, and the gradients hold its result
-    OPTIMIZER = auto()  # the weights are being changed
-    CLOSURE = auto()  # the optimizer has gone back to the model, before changing anything
-    STEPPED = auto()  # the next model call begins a new step
-    NEXT_OPTIMIZER = auto()  # like OPTIMIZER, after STEPPED
 
 
 _UPDATING = Phase.OPTIMIZER, Phase.NEXT_OPTIMIZER
@@ -66,56 +67,215 @@ class LastCall:
     is_held_back: bool = False  # from smaller pieces, by min_micro_batch
 
 
-class Graph(NamedTuple):
-    """A call whose graph may still hold memory."""
-
-    plan: Plan
-    elements: int
-    held: int | None  # the bytes that a smaller plan could free, where that can be measured
-
-
 class Step:
+    """It is the thread's handler of module calls."""
+
     def __init__(self, options: Options) -> None:
-        self.reporter = Reporter()
-        self.room = Room(self.reporter)
-        self.watcher = Watcher(self.room)
-        self.accounts = Accounts()
+        self.reporter, self.accounts, self.between = Reporter(), Accounts(), Between()
         self.last_call = LastCall()
-        self.piece: Piece | None = None  # of `accumulate` or `in_pieces`, while one runs
+        self.stands_aside = False  # for a batch-size finder
         self.extra_state: list[Any] = []  # what a framework changes when a forward calls into it
-        self._graphs: dict[Record, Graph] = {}  # the calls that may still hold memory
-        self._new_on: set[tuple[Accelerator, bool]] = set()  # cards with new work, and convolutions
         self.use(options)
         self.begin()
         self.measure_cap()
 
     def use(self, options: Options) -> None:
-        self.options = options
-        self.reporter.on_event, self.room.patience = options.on_event, options.wait
+        self.options, self.reporter.on_event = options, options.on_event
 
     def begin(self) -> None:
-        self.phase = Phase.FORWARD
-        self.models: dict[Record, weakref.ref[nn.Module]] = {}
-        self.round = next(_rounds)  # a round ends with each backward
-        self._graphs = {r: call for r, call in self._graphs.items() if r.round >= self.round - 4}
-        self.room.waited, self.room.store.is_short = 0.0, False
+        self.phase, self.round, self.waited = Phase.FORWARD, next(_rounds), 0.0
+        self.models: dict[Record, Callable[[], nn.Module | None]] = {}
         self.reporter.begin_step()
 
-    def hand_back(self) -> None:
-        """Get ready for the user's own code: whether it may spill, and whether it is watched."""
-        self.room.steer()
-        self.watcher.update()
+    # 1. The forward
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Losses and metrics have no weights, and are just operations.
+        weight = None if _is_wrapper(module) else first_weight(module)
+        if weight is None or self.stands_aside:
+            return intercept.call_plainly(module, args, kwargs)
+        if private.is_transforming():
+            with intercept.handling(None):
+                return intercept.call_plainly(module, args, kwargs)
+        return self.call(module, weight, args, kwargs)
+
+    def call(self, target: Any, weight: Any, args: Any, kwargs: Any, weigh: Any = None) -> Any:
+        """Call a model, which has a first ``weight``, or else the function of `accumulate`."""
+        self.between.remove()
+        explain_denial(self)
+        self.note_spills(self.place)
+        with private.without_function_modes():  # a tensor subclass would see us look
+            arguments = Tree((args, kwargs))
+            record = record_for(target, weight, arguments)
+            elements = self._begin_call(target, weight, record, arguments)
+            is_quick = self._expects_whole(record, elements)
+            call = None if is_quick else Call(target, args, kwargs, arguments, record.traits, weigh)
+        del arguments  # so that a forward that replaces one frees it
+        place, inner = ("accumulate", self) if weight is None else ("forward", None)
+        try:
+            with explaining(self, place, record), leaks.tracing(record.pile):
+                with intercept.handling(None if call else inner):
+                    if call is None:
+                        plan, result = WHOLE, forward_of(target)(args, kwargs)
+                    else:
+                        plan, result = interruptibly(self._recover, call, record, elements)
+                record.history.ran(plan, elements)
+            self._end_call(record, plan, elements, result, args)
+        finally:
+            self.between.update()
+        return result
+
+    def _expects_whole(self, record: Record, elements: int) -> bool:
+        """Such a call needs no snapshot: should it not fit after all, it can spill."""
+        if self.options.micro_batch or not record.history.expects_whole(elements):
+            return False
+        if why_no_spill(record.devices):
+            return _device.is_unlimited(record.devices)
+        return record.fits_the_host and not residents.have_weights_on_host()
+
+    def _recover(self, call: Call, record: Record, elements: int) -> tuple[Plan, Any]:
+        _device.note_weights(call.weights.all)
+        work = (ModelCall if call.modules else LossCall)(self, call, record, elements)
+        plan, result, failure = recover(self, work)
+        if plan.name != "whole" or (failure and plan == WHOLE):
+            self.reporter.announce(record, plan, work.place, failure, work.shortcut(plan))
+        if call.card is not None and call.has_graph:
+            self._fills = call.card, call.traits.convolves
+        return plan, result
+
+    def _begin_call(
+        self, target: Any, weight: Tensor | None, record: Record, arguments: Tree
+    ) -> int:
+        """A model call may begin a step: a block can hold a whole loop. Return its input's size."""
+        inputs, dim = list(arguments.tensors().values()), self.options.batch_dim or 0
+        elements, is_closure = max(sum(map(Tensor.numel, inputs)), 1), self.phase in _UPDATING
+        is_validating = record in self.models and not self.is_training
+        if self.phase in (Phase.STEPPED, Phase.NEXT_OPTIMIZER) or is_validating:
+            self.begin()
+        self.phase = Phase.CLOSURE if is_closure else self.phase
+        record.owner = record.owner if weight is None else weakref.ref(target)
+        remember(self.models, record, record.owner, _MOST_CALLS)
+        _last_called[:] = [weakref.ref(record)]
+        self.measure_cap(record.devices)
+        samples = next((t.shape[dim] for t in inputs if not t.is_nested and t.dim() > dim), None)
+        had_gradients = weight is not None and weight.is_leaf and weight.grad is not None
+        self.last_call = LastCall(
+            record.devices,
+            samples or 1,
+            bytes_in(inputs),
+            had_gradients,
+            torch.is_autocast_enabled(),
+        )
+        if record.round != self.round or not record.has_graph:
+            self.count_step(record, elements)
+            if (model := record.owner()) is not None:
+                held = held_on(record.devices)
+                self.accounts.begin_step(record, elements, held, inputs)
+                # A KV cache, for one, grows by design.
+                if news := record.pile.take_stock(
+                    None if arguments.opaque() else held, elements, record
+                ):
+                    self.reporter.event("growing", news, model=record.name)
+                hosting.count_step(self, model, record)
+        # Where nothing spills, a pile may end the run before there is any suspicion.
+        is_urgent = record.pile.is_tracing and why_no_spill(record.devices)
+        self.between.pile = record.pile if record.pile.is_suspect or is_urgent else None
+        return elements
+
+    def _end_call(self, record: Record, plan: Plan, elements: int, result: Any, args: Any) -> None:
+        if record.pile.is_tracing:
+            record.pile.note(Tree(result).tensors(), Tree(args).tensors())
+        self.accounts.add_call(record, elements, self.last_call.input_bytes, self.is_training)
+        samples = record.samples if plan.pieces > 1 else self.last_call.samples
+        self.reporter.ran(plan, samples, record, training=self.is_training)
+
+    # 2. Backward
+
+    _fills: Any = None  # a card on which a new kind of backward is due, and whether that convolves
+
+    def backward(self, run: Callable[[], Any], *, reaches_all: bool) -> Any:
+        """Run a backward, once. ``reaches_all`` says that it adds to every ``.grad`` on its way."""
+        self.note_spills(self.place)
+        self.accounts.begin_backward()
+        try:
+            with intercept.handling(None), explaining(self, "backward"):
+                if self._fills is not None:
+                    (card, convolves), self._fills = self._fills, None
+                    slack.before_backward(card, convolves=convolves)
+                adding_up.update([threading.get_ident()] * reaches_all)
+                return interruptibly(run)
+        finally:
+            adding_up.discard(threading.get_ident())
+            finish_copies()
+            self.round, self.phase = next(_rounds), _AFTER_BACKWARD.get(self.phase, self.phase)
+            self.between.update()
+
+    # 3. The optimizer
+
+    def note_optimizer(self, optimizer: Any, is_running: bool) -> None:
+        residents.optimizers.add(optimizer)
+        self.note_spills(self.place)
+        has_stepped = self.phase in (Phase.STEPPED, Phase.NEXT_OPTIMIZER)
+        starting = Phase.NEXT_OPTIMIZER if has_stepped else Phase.OPTIMIZER
+        self.phase = starting if is_running else Phase.STEPPED
+        if not is_running:
+            self.accounts.note_optimizer()
+        self.between.update()
+
+    # 4. What the next step learns
 
     def close(self) -> None:
-        self.room.store.transit.is_closed = True
-        self.room.store.transit.finish(fetched_too=True)
+        finish_copies()
         self.note_spills(self.place)
         self.reporter.end_step()
 
-    @property
-    def micro_batch(self) -> int | None:
-        """The size of piece that the user forces. What `accumulate` has cut needs no forcing."""
-        return None if self.piece and self.piece.is_cut else self.options.micro_batch
+    def note_spills(self, place: str, running: Record | None = None) -> None:
+        """Put what has spilled down to the calls whose graphs were in the way, and to this one."""
+        blamed = {*self.open_graphs(), *filter(None, [running])}
+        is_trying = any(each.history.is_trying for each in blamed)
+        if spills := self.tell_of_spills(place, log=not is_trying):
+            residents.note_spills()
+            self.measure_cap()
+            for record in blamed:
+                record.history.note_spill(spills.peak // len(blamed))
+            if not blamed:  # what has stayed on the host, such as a new state, needs no room
+                residents.shortfall = max(residents.shortfall, spills.peak - spills.left)
+
+    def count_step(self, record: Record, elements: int) -> None:
+        record.round, record.steps = self.round, record.steps + 1
+        record.pace.begin_step(next(iter(accelerators(record.devices)), None), elements)
+        grown, unavoidable = record.history.begin_step()
+        residents.shortfall = max(residents.shortfall, unavoidable)
+        if grown is not None:
+            record.announced = {grown.outline}
+            self.reporter.tell(record, "grew", f"back to {describe(grown, record.samples)}.", grown)
+
+    def tell_of_spills(self, place: str, *, log: bool = True) -> fallback.Spills | None:
+        spills = fallback.take_spills() or cap.take_spills()
+        if spills is not None and self.reporter.is_new("spills"):
+            # The plan that follows gets a line of its own, so a model's first spill is enough.
+            records = [*self.models] or [record for each in _last_called if (record := each())]
+            told, topic = (
+                [each.announced for each in records] or [_announced],
+                ("spills", bool(self.models)),
+            )
+            log = log and any(topic not in each for each in told)
+            for each in told if log else ():
+                each.add(topic)
+            line = place if place in ("the step", "another thread") else with_line(place)
+            message = f"out of memory in {line}; put {format_size(spills.peak)} in host memory"
+            where = "the step" if place == "another thread" else place
+            self.reporter.event(
+                "recovered", f"{message} (exact).", log=log, where=where, plan="overflow"
+            )
+        return spills
+
+    def measure_cap(self, devices: Iterable[torch.device] | None = None) -> None:
+        if warning := cap.measure(devices, overflows=residents.are_overflowing):
+            self.reporter.event("planned", warning)
+
+    def open_graphs(self) -> list[Record]:
+        return [each for each in self.models if each.has_graph and each.round == self.round]
 
     @property
     def is_training(self) -> bool:
@@ -126,121 +286,14 @@ class Step:
         """Where an operation is that belongs to no model call and no backward."""
         return "optimizer.step()" if self.phase in _UPDATING else "the step"
 
-    def begin_call(self, call: Call, record: Record) -> None:
-        """Note that a model call begins, which may begin a step: a block can hold a whole loop."""
-        is_closure = self.phase in _UPDATING
-        is_validating = record in self.models and not self.is_training
-        if self.phase in (Phase.STEPPED, Phase.NEXT_OPTIMIZER) or is_validating:
-            self.begin()
-        if is_closure:
-            self.phase = Phase.CLOSURE
-        remember(self.models, record, weakref.ref(call.model), _MOST_CALLS)
-        _last_called[:] = [weakref.ref(record)]
-        self.measure_cap(call.devices)
 
-    def measure_cap(self, devices: Iterable[torch.device] | None = None) -> None:
-        if warning := cap.measure(devices, overflows=residents.are_overflowing):
-            self.reporter.event("planned", warning)
+def _is_wrapper(module: nn.Module) -> bool:
+    # Under DDP, Lightning sends the whole training_step through the module's forward.
+    forward = vars(module).get("forward")
+    is_redirected = type(forward) is FunctionType and "ForwardRedirection" in forward.__qualname__
+    return is_redirected or _wraps(type(module))  # type: ignore[arg-type]
 
-    def add_graph(self, record: Record, plan: Plan, call: Call, held: int | None = None) -> None:
-        """Note a call whose graph now takes up memory."""
-        remember(self._graphs, record, Graph(plan, call.elements, held), _MOST_CALLS)
-        if call.card is not None and call.elements > record.needs.largest.get(plan.outline, 0):
-            record.needs.largest[plan.outline] = call.elements
-            self._new_on.add((call.card, record.habits.reads.cudnn))
 
-    @contextmanager
-    def backward(self) -> Iterator[None]:
-        self.accounts.begin_backward()
-        try:
-            while self._new_on:
-                card, convolves = self._new_on.pop()
-                slack.before_backward(card, self.room.saved, convolves=convolves)
-            yield
-            for record in self._graphs:
-                record.race.forget_lap() if fallback.has_spilled() else record.race.end_lap()
-        finally:
-            self.room.store.transit.finish(fetched_too=True)
-            self.round, self.phase = next(_rounds), _AFTER_BACKWARD.get(self.phase, self.phase)
-            self.room.store.is_short = False
-
-    def note_optimizer(self, optimizer: Any, running: bool) -> None:
-        residents.optimizers.add(optimizer)
-        self.note_spills(self.place)
-        has_stepped = self.phase in (Phase.STEPPED, Phase.NEXT_OPTIMIZER)
-        starting = Phase.NEXT_OPTIMIZER if has_stepped else Phase.OPTIMIZER
-        self.phase = starting if running else Phase.STEPPED
-        if not running:
-            self.accounts.note_optimizer()
-
-    def is_trying(self) -> bool:
-        return any(record.is_trying for record in self._graphs)
-
-    def has_compiled_graph(self) -> bool:
-        whole = (r for r, graph in self._graphs.items() if graph.plan == WHOLE and r in self.models)
-        models = (model for record in whole if (model := self.models[record]()) is not None)
-        return any(private.is_compiled(each) for model in models for each in model.modules())
-
-    def blame_calls(self, *, is_lost: bool = False, spilled: int = 0) -> None:
-        """Have the calls whose graphs were in the way use a smaller plan next time."""
-        if self.piece is None or not self.piece.give_way():
-            held = sum(graph.held or 0 for graph in self._graphs.values())
-            too_much = held / (held + spilled) if held else 1.0
-            for record, (plan, elements, _) in self._graphs.items():
-                if is_lost or not plan.overflow:  # which counts on a spill now and then
-                    record.failed(plan, elements, late=True, too_much=too_much)
-
-    def note_spills(self, place: str) -> None:
-        """A spill is an alarm: see to it that the next step does without."""
-        is_trying = self.is_trying()
-        spills = self.tell_of_spills(place, log=not is_trying)
-        if spills is None:
-            return
-        residents.note_spills()
-        self.measure_cap()
-        sizes = [graph.held for graph in self._graphs.values()]
-        is_open = place == "backward" or any(each.round == self.round for each in self._graphs)
-        # No smaller plan would have spared a few operations that are themselves far too large.
-        would_help = None in sizes or 4 * sum(filter(None, sizes)) > spills.peak
-        is_blamed = is_open and (would_help or spills.count > _ROUTINE)
-        if self.piece or (is_blamed and not self._is_forgiven(spills.peak)):
-            self.blame_calls(spilled=spills.peak)
-        else:  # what has stayed on the host, such as a new optimizer's state, needs no room
-            residents.shortfall = max(residents.shortfall, spills.peak - spills.left)
-
-    def _is_forgiven(self, spilled: int) -> bool:
-        latest = list(self._graphs.items())[-1:]
-        return any(r.history.forgives(graph.plan, graph.elements, spilled) for r, graph in latest)
-
-    def tell_of_spills(self, place: str, *, log: bool = True) -> fallback.Spills | None:
-        spills = fallback.take_spills() or cap.take_spills()
-        if spills is not None and self.reporter.is_new("spills"):
-            # The plan that follows gets a line of its own, so a model's first spill is enough.
-            records = [*self._graphs, *self.models] or [r for each in _last_called if (r := each())]
-            told = [record.announced for record in records] or [_announced]
-            topic = "spills", bool(self._graphs or self.models)
-            log = log and any(topic not in each for each in told)
-            for each in told if log else ():
-                each.add(topic)
-            line = place if place in ("the step", "another thread") else with_line(place)
-            message = f"out of memory in {line}; put {format_size(spills.peak)} in host memory"
-            where = "the step" if place == "another thread" else place
-            fields = {"where": where, "plan": "overflow"}
-            self.reporter.event("recovered", f"{message} (exact).", log=log, **fields)
-        return spills
-
-    def take_stock(self, call: Call, record: Record) -> None:
-        """Look at what the steps before have left, as a model's next one begins."""
-        held, pile = held_on(call.devices), record.pile
-        self.accounts.begin_step(call, record.demand, held)
-        if call.tree.opaque():  # such as a KV cache, which grows by design
-            held = None
-        if rate := pile.begin_step(held, call.elements, partial(_device.room, call.devices)):
-            left = max((_device.room(call.devices) or 0) - pile.held, 0) // rate + 1
-            outlook = f"will fill the device within {left} step{'s' * (left > 1)}"
-            message = (
-                f"memory held between steps keeps growing, by {format_size(rate)} a step, and "
-                f"{'is filling the host' if _device.on_host() else outlook}. "
-                f"{made_at(pile.line)}{against_a_pile(trainer_in_use(call.model), call.has_graph)}"
-            )
-            self.reporter.event("growing", message, model=call.name)
+@cache
+def _wraps(kind: type) -> bool:
+    return any(base.__name__ in _WRAPPERS for base in kind.__mro__)

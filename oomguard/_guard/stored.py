@@ -5,13 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from .._planner.history import Failed, Fitted, Learned
-from .._planner.ladder import Plan
-from .._planner.sizes import Sizes
-from .records import Inherited, Model, models
+from .._plans.planner import History, Plan, Run, Sizes
+from .records import Model, models
 
 VERSION = 2
 Entry = dict[str, Any]
+_PLAN = "pieces", "recompute", "offload", "keep"
 
 
 def export_plans(root: nn.Module) -> list[Entry]:
@@ -20,10 +19,10 @@ def export_plans(root: nn.Module) -> list[Entry]:
     for name, module in root.named_modules():
         if (model := models.get(module)) is None:
             continue
-        live = {r.name: Inherited(r.history.learned, r.room) for r in model.records.values()}
-        for kind, (learned, room) in (model.inherited | live).items():
-            if learned.failures:
-                entries.append({"module": name, "kind": kind, "room": room} | _plain(learned))
+        live = {r.kind: (r.history, r.room) for r in model.records.values() if r.history.failures}
+        for kind, (history, room) in (model.inherited | live).items():
+            if history.failures:
+                entries.append({"module": name, "kind": kind, "room": room} | _plain(history))
     return entries
 
 
@@ -33,7 +32,7 @@ def import_plans(root: nn.Module, entries: list[Entry]) -> None:
     for entry in entries:
         if entry["module"] in modules:
             model = models.setdefault(modules[entry["module"]], Model())
-            model.inherited[entry["kind"]] = Inherited(_learned(entry), entry["room"])
+            model.inherited[entry["kind"]] = _history(entry), entry["room"]
 
 
 def migrated(state: dict[str, Any]) -> dict[str, Any] | None:
@@ -56,33 +55,28 @@ def migrated(state: dict[str, Any]) -> dict[str, Any] | None:
     return None
 
 
-def _plain(learned: Learned) -> Entry:
+def _plain(history: History) -> Entry:
     # What overflow can hold depends on the host, and is found out anew.
-    failures = [each for each in learned.failures if not each.plan.overflow]
+    failures = [each for each in history.failures if not each.plan.overflow]
     return {
-        "failed": [_run(f.plan, f.elements) | {"late": f.late, "least": f.least} for f in failures],
-        "fitted": [_run(*fit) for fit in learned.fits if not fit.plan.overflow],
-        "sizes": [list(point) for point in learned.sizes.points],
-        "reach": learned.forward_room,
+        "failed": [_entry(each) | {"late": each.late, "least": each.least} for each in failures],
+        "fitted": [_entry(each) for each in history.fits if not each.plan.overflow],
+        "sizes": [list(point) for point in history.sizes.points],
+        "reach": None,
     }
 
 
-def _run(plan: Plan, elements: int) -> Entry:
-    method = {"pieces": plan.pieces, "recompute": plan.recompute, "offload": plan.offload}
-    return method | {"keep": plan.keep, "load": elements}
+def _entry(run: Run) -> Entry:
+    return {name: getattr(run.plan, name) for name in _PLAN} | {"load": run.elements}
 
 
-def _learned(entry: Entry) -> Learned:
-    return Learned(
-        [
-            Failed(_plan(each), each["load"], each["late"], each["least"])
-            for each in entry["failed"]
-        ],
-        [Fitted(_plan(each), each["load"]) for each in entry["fitted"]],
-        Sizes([(elements, size) for elements, size in entry["sizes"]]),
-        entry["reach"],
-    )
+def _history(entry: Entry) -> History:
+    history = History()
+    history.failures = [_run(e)._replace(late=e["late"], least=e["least"]) for e in entry["failed"]]
+    history.fits = list(map(_run, entry["fitted"]))
+    history.sizes = Sizes([(elements, size) for elements, size in entry["sizes"]])
+    return history
 
 
-def _plan(run: Entry) -> Plan:
-    return Plan(run["pieces"], run["recompute"], run["offload"], keep=run["keep"])
+def _run(entry: Entry) -> Run:
+    return Run(Plan(**{name: entry[name] for name in _PLAN}), entry["load"])

@@ -1,1 +1,1 @@
-"""Where bytes live: tensors saved for backward, their copies on the host, and making room."""
+"""Where bytes live: on the card or on the host, and how they get from one to the other."""

@@ -8,6 +8,7 @@ import gc
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,8 +22,8 @@ from .._fallback import HostIsFull
 from .._patches.addresses import exposed
 from .._tree import tensors_in
 from .._weak import WeakSet
-from . import placing
-from .views import is_plain
+from .host import if_it_fits
+from .offload import is_plain
 
 STATE, GRADIENTS, WEIGHTS = "optimizer state", "gradients", "weights"
 _FIRST_PATIENCE, _LAST_PATIENCE = 4, 512  # steps without a shortage before anything comes back
@@ -40,12 +41,22 @@ class Residents:
         self.shortfall = 0  # bytes that have spilled where no smaller plan would have helped
         self._roomy_steps, self._patience, self._has_come_back = 0, _FIRST_PATIENCE, False
         self._steps_to_calm = 0
+        self._looked = (0, False)
         self._captures = (0, False)  # a stamp, and whether any were found then
 
     @property
     def are_overflowing(self) -> bool:
         """Whether the card is too small for the steps, and the host does not just hold copies."""
         return bool(fallback.state.overflowed or self._steps_to_calm)
+
+    def have_weights_on_host(self) -> bool:
+        """It looks again only when the bytes on the host have changed."""
+        if self._looked[0] != fallback.state.overflowed:
+            self._looked = (
+                fallback.state.overflowed,
+                any(map(fallback.holds, self.storages(WEIGHTS))),
+            )
+        return self._looked[1]
 
     def storages(self, kind: str) -> list[UntypedStorage]:
         """Return those of one ``kind`` that are on a card, or overflow from one."""
@@ -82,7 +93,7 @@ class Residents:
                     chosen[storage], wanted = None, wanted - len(storage)
         if chosen:
             with suppress(HostIsFull):
-                placing.move_out(card, chosen)
+                _move(card, chosen, fallback.on_host)
             _device.free_cache()
         return sum(map(len, filter(fallback.holds, chosen)))
 
@@ -129,13 +140,25 @@ class Residents:
                         chosen[storage], spare = None, spare - len(storage)
             if chosen:
                 self._has_come_back = True
-                placing.move_in(card, chosen)
+                _move(card, chosen, if_it_fits)
         return int(before - fallback.state.overflowed)
 
     def on_host(self) -> dict[str, int]:
         """Return the bytes of each kind that are in host memory."""
         kinds = WEIGHTS, GRADIENTS, STATE
         return {kind: sum(map(len, filter(fallback.holds, self.storages(kind)))) for kind in kinds}
+
+
+def _move(card: Accelerator, storages: Iterable[UntypedStorage], placed: Any) -> None:
+    """Move live storages. Views, version counters and what autograd saved do not notice."""
+    card.synchronize()  # any stream may be using them
+    try:
+        with torch.cuda.device(card.device), private.unobserved():
+            for storage in storages:
+                # Resizing allocates anew and copies, even to the same size.
+                placed(partial(storage.resize_, storage.nbytes()))
+    finally:
+        card.synchronize()
 
 
 residents = Residents()

@@ -15,18 +15,15 @@ from .._device.accelerator import Accelerator, is_capturing
 from .._device.spilling import slack_of
 from .._errors import recognise
 from .residents import residents
-from .saved import SavedTensors
 
 _with_handles: set[tuple[Accelerator, bool]] = set()
 
 
-def before_backward(card: Accelerator, saved: SavedTensors, *, convolves: bool) -> None:
+def before_backward(card: Accelerator, *, convolves: bool) -> None:
     """On a card that is nearly full, free some of it. A new kind of backward loads its kernels."""
     if not _is_full(card) or is_capturing(card.device):
         return
     card.empty_cache()
-    if _is_full(card) and saved.evict():
-        card.empty_cache()
     make_handles(card, convolves=convolves)
 
 

@@ -15,9 +15,8 @@ from torch import Tensor, UntypedStorage, nn
 
 from .. import _fallback as fallback
 from .. import _torch_private as private
-from .placing import if_it_fits
-from .saved import Saved, sources
-from .views import is_plain, memory_order
+from .host import if_it_fits
+from .offload import Saved, is_plain, sources
 
 _PRODUCTS = {
     *(F.linear, F.bilinear, F.conv1d, F.conv2d, F.conv3d, F.multi_head_attention_forward),
@@ -65,7 +64,9 @@ def _is_worth_a_copy(tensor: Any) -> bool:
 
 def _is_dense(tensor: Tensor) -> bool:
     """Its copy then has the same strides, and so gets the same kernel."""
-    return tensor.permute(memory_order(tensor)).is_contiguous()
+    return tensor.permute(
+        sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    ).is_contiguous()
 
 
 def _copy_in(tensor: Tensor) -> Tensor:

@@ -55,6 +55,12 @@ def watching_pointers(listener: Callable[[UntypedStorage], None]) -> Iterator[No
         _local.listener = before
 
 
+def hand_out(tensor: Tensor) -> None:
+    """Tell the listener that a tensor's values leave PyTorch, as in a list or an array."""
+    if _local.listener is not None and private.has_storage(tensor):
+        _local.listener(tensor.untyped_storage())
+
+
 def _marking(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def marking(holder: Any, /, *args: Any, **kwargs: Any) -> Any:

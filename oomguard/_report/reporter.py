@@ -6,15 +6,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from .. import _device
 from .._device.sharing import rank
 from .._device.spilling import cap
 from .._errors import ApproximateStepWarning, user_frame
-from .._planner.ladder import WHOLE, Plan
 from .._sizes import format_size
-from .._weak import WeakMap
+from .._weak import WeakSet
 from . import event_log
 from .events import Event, record_event, totals
 from .pace import Pace
@@ -22,10 +19,10 @@ from .summary import ledger
 
 _FORBID = "exact=True forbids this."
 _step_numbers = itertools.count(1)
-_warned: WeakMap[object, set[str]] = WeakMap()  # the reasons that each model has been warned of
+_warned: WeakSet[object] = WeakSet()  # the models whose steps have been approximate
 
 
-def describe(plan: Plan, samples: int | None) -> str:
+def describe(plan: Any, samples: int | None) -> str:
     """Say what a plan does, in words that can follow "running"."""
     text = "the whole batch"
     if plan.pieces > 1 and samples:
@@ -37,7 +34,7 @@ def describe(plan: Plan, samples: int | None) -> str:
     return text + ", with overflow into host memory" * plan.overflow
 
 
-def fields_of(plan: Plan, samples: int | None) -> dict[str, Any]:
+def fields_of(plan: Any, samples: int | None) -> dict[str, Any]:
     size = samples and plan.largest_piece(samples)
     return {"plan": plan.name, "exact": plan.exact, "batch": samples, "micro_batch": size}
 
@@ -52,13 +49,6 @@ def with_line(place: str) -> str:
     """Add the user's file and line to a place such as "forward"."""
     line = user_frame()[1].encode("ascii", "backslashreplace").decode()
     return f"{place} ({line})" if line else place
-
-
-def plan_news(running: str, failed_in: str | None, approximation: str | None) -> str:
-    """Word a change of plan: what failed, what happens now, and whether it is exact."""
-    cause = f"out of memory in {with_line(failed_in)}; " if failed_in else ""
-    verdict = f". APPROXIMATE: {approximation}. {_FORBID}" if approximation else " (exact)."
-    return f"{cause}running {running}{verdict}"
 
 
 class Reporter:
@@ -88,17 +78,11 @@ class Reporter:
         self._said.add(topic)
         return is_new
 
-    def ran(
-        self,
-        plan: Plan,
-        samples: int | None,
-        devices: set[torch.device],
-        pace: Pace,
-        *,
-        training: bool,
-    ) -> None:
+    def ran(self, plan: Any, samples: int | None, record: Any, *, training: bool) -> None:
         """Sum up the step by its first plan, unless a later one needed more, or had more to do."""
-        need = (plan != WHOLE) + (not plan.exact), (samples or 0) * (plan != WHOLE)
+        pace, devices = record.pace, record.devices
+        is_helped = plan.name != "whole"
+        need = is_helped + (not plan.exact), (samples or 0) * is_helped
         if need > self._need:
             self._need = need
             self.summary |= {"training": training, **fields_of(plan, samples)}
@@ -134,7 +118,8 @@ class Reporter:
 
     def event(self, kind: Any, message: str, *, log: bool = True, **fields: Any) -> None:
         if kind == "recovered":
-            self.mention_cap()
+            if news := cap.news():
+                self.event("planned", news)
             self._said.add("recovered")
             self._has_overflowed |= fields["plan"] == "overflow"
             self._tell_ledger()
@@ -143,13 +128,31 @@ class Reporter:
         if self.on_event is not None:
             self.on_event(event)
 
-    def mention_cap(self) -> None:
-        if news := cap.news():
-            self.event("planned", news)
+    def announce(self, record: Any, plan: Any, place: str, failure: Any, more: str = "") -> None:
+        """Tell of a plan that is new, or that follows a failure: what failed, and what now."""
+        running, reason = describe(plan, record.samples), f"{record.name} {record.recipe.reason}"
+        is_new = plan.outline not in record.announced and not record.history.is_trying
+        if is_new or failure:
+            record.announced.add(plan.outline)
+            record.room = _device.room(record.devices)
+            cause = f"out of memory in {with_line(place)}; " if failure else ""
+            verdict = " (exact)." if plan.exact else f". APPROXIMATE: {reason}. {_FORBID}"
+            message = f"{cause}running {running}{verdict}{more}"
+            self.tell(record, "recovered" if failure else "planned", message, plan, place, is_new)
+        if not plan.exact:
+            totals.approximate_steps += self.is_new("approximate")
+            if (model := record.owner()) not in _warned:
+                _warned.add(model)
+                message = f"oomguard: running {running} is approximate: {reason}. {_FORBID}"
+                warnings.warn(ApproximateStepWarning(message), stacklevel=user_frame()[0])
 
-    def warn_approximate(self, model: object, running: str, reason: str) -> None:
-        totals.approximate_steps += self.is_new("approximate")
-        if reason not in _warned.setdefault(model, set()):
-            _warned[model].add(reason)
-            message = f"oomguard: running {running} is approximate: {reason}. {_FORBID}"
-            warnings.warn(ApproximateStepWarning(message), stacklevel=user_frame()[0])
+    def tell_once(self, record: Any, message: str) -> None:
+        if message not in record.announced:
+            record.announced.add(message)
+            self.event("planned", message, where="forward", model=record.name, plan="whole")
+
+    def tell(
+        self, record: Any, kind: str, text: str, plan: Any, place: str = "forward", log: bool = True
+    ) -> None:
+        fields = fields_of(plan, record.samples)
+        self.event(kind, text, log=log, where=place, model=record.name, **fields)

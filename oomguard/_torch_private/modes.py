@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._errors import passing_note
@@ -108,16 +107,6 @@ class unobserved:
         self._functions.__exit__(*details)
 
 
-@contextmanager
-def without_dispatch_mode(mode: TorchDispatchMode) -> Iterator[None]:
-    """Take ``mode`` off for a while, if it is the innermost."""
-    if _python_dispatch._get_current_dispatch_mode() is mode:
-        with _python_dispatch._pop_mode_temporarily():
-            yield
-    else:
-        yield
-
-
 def function_modes() -> list[Any]:
     return list(torch.overrides._get_current_function_mode_stack())
 
@@ -149,11 +138,10 @@ def remove_mode(mode: TorchFunctionMode) -> bool:
 
 
 @contextmanager
-def without_our_modes(kind: type = FunctionMode) -> Iterator[None]:
-    """Lift the function modes of this ``kind`` for a while."""
+def without_our_modes() -> Iterator[None]:
     stack = function_modes()
     try:
-        set_function_modes([mode for mode in stack if not isinstance(mode, kind)])
+        set_function_modes([mode for mode in stack if not isinstance(mode, FunctionMode)])
         yield
     finally:
         set_function_modes(stack)

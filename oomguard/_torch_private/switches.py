@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .modes import FunctionMode, function_modes, set_function_modes
+
 _C: Any = torch._C
 _NAMES = [
     *((f"_get_{n}_sdp_enabled", f"_set_sdp_use_{n}") for n in ("flash", "mem_efficient", "math")),
@@ -38,31 +40,38 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
 ]
 
 
-def kernel_switches() -> list[Any]:
-    return [_read(read) for read, _ in _SWITCHES]
+class Settings:
+    """What else a forward's kernels depend on, kept so that backward can run it again."""
+
+    def __init__(self) -> None:
+        self._switches = [_read(read) for read, _ in _SWITCHES]
+        self._dtype = torch.get_default_dtype()  # Lightning sets it around the forward alone
+        # The default device is a function mode, and backward drops it.
+        self._modes = [mode for mode in function_modes() if not isinstance(mode, FunctionMode)]
+
+    def _apply(self, modes: list[Any]) -> None:
+        torch.set_default_dtype(self._dtype)
+        set_function_modes(modes)
+        for (read, write), value in zip(_SWITCHES, self._switches, strict=True):
+            if value is not None and _read(read) != value:
+                write(value)
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        present, modes = Settings(), function_modes()
+        try:
+            self._apply(self._modes)
+            with _C._EnableTorchFunction():  # which a tensor subclass's backward turns off
+                yield
+        finally:
+            present._apply(modes)
 
 
-@contextmanager
-def switched_to(values: list[Any]) -> Iterator[None]:
-    """Set the switches for a while as `kernel_switches` once found them."""
-    before = kernel_switches()
-    if before == values:
-        yield
-        return
-    try:
-        _write(values)
-        yield
-    finally:
-        _write(before)
-
-
-def allows_tf32(operation: str) -> bool:
-    """Say whether CUDA may use TF32 for ``operation``: "matmul", "conv" or "rnn"."""
+def allows_tf32() -> bool:
+    """Say whether CUDA may use TF32 for matrix products."""
     if _HAS_PRECISIONS:
-        return bool(_C._get_fp32_precision_getter("cuda", operation) == "tf32")
-    return bool(
-        _C._get_cublas_allow_tf32() if operation == "matmul" else _C._get_cudnn_allow_tf32()
-    )
+        return bool(_C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+    return bool(_C._get_cublas_allow_tf32())
 
 
 def _read(read: Callable[[], Any]) -> Any:
@@ -70,9 +79,3 @@ def _read(read: Callable[[], Any]) -> Any:
         return read()
     except RuntimeError:  # an old TF32 flag, which the newer ones contradict
         return None
-
-
-def _write(values: list[Any]) -> None:
-    for (read, write), value in zip(_SWITCHES, values, strict=True):
-        if value is not None and _read(read) != value:
-            write(value)

@@ -22,11 +22,10 @@ def saved_hooks_are_free() -> bool:
         return False
 
 
-def innermost_saved_hook() -> object:
-    """Tell one checkpointed part of a forward from the next, where PyTorch is recent enough."""
+def innermost_saved_hook(default: object = None) -> object:
+    """Return the pack hook that is in force, or ``default`` where PyTorch is too old to tell."""
     look = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
-    hooks = look and look(False)
-    return hooks[0] if hooks else None
+    return default if look is None else (look(False) or [None])[0]
 
 
 class ThreadState:

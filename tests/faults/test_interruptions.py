@@ -1,7 +1,5 @@
-"""Ctrl-C, an unrelated error or a full disk, in the middle of a recovery."""
+"""Ctrl-C, an unrelated error or a full host, in the middle of a recovery."""
 
-import gc
-import tempfile
 from collections import namedtuple
 from contextlib import suppress
 
@@ -11,12 +9,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from oomguard import OOMGuardError, events, oomguard
-from oomguard import _torch_private as private
-from oomguard._fallback import HostIsFull
-from oomguard._memory import host_store
-from oomguard._patches import intercept
 
-from harness import measure, room, settle, squeezed
+from harness import measure, room, squeezed
 from parts import Step, assert_same, build, without_fallback
 from zoo import ZOO
 
@@ -35,9 +29,6 @@ class Interrupt(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _open_files():
-    settle()
-    return sum(type(each) is host_store._File for each in gc.get_objects())
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
@@ -54,12 +45,11 @@ def test_nothing_stays_switched_on(name, share, error):
         model, weights = step.modules[0], list(step.modules[0].parameters())
         with pytest.raises(error), room(size), Interrupt(at, error), oomguard(exact=True):
             step.body()
-        assert intercept.current() is None and private.saved_hooks_are_free()
+        assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
         assert torch._C._len_torch_function_stack() == torch._C._len_torch_dispatch_stack() == 0
         assert torch.is_grad_enabled() and torch.is_autocast_cache_enabled()
         assert [*map(id, model.parameters())] == [*map(id, weights)]
         assert all(module.training for module in model.modules())
-        assert _open_files() == 0
         model.zero_grad()
         with oomguard(exact=True):
             step.body()
@@ -84,27 +74,16 @@ def test_host_memory_bounds_what_is_offloaded(limit, words):
         _offloaded_step(host_memory=limit)
 
 
-def test_a_full_disk_is_noticed_before_writing(monkeypatch):
-    usage = namedtuple("usage", "free")
-    monkeypatch.setattr("shutil.disk_usage", lambda folder: usage(1000))
-    monkeypatch.setattr(tempfile, "TemporaryFile", None)
-    with pytest.raises(OOMGuardError, match="could not be offloaded: the disk .* 1000 bytes free"):
-        _offloaded_step()
 
 
-def test_a_disk_that_fills_meanwhile_gives_a_clear_error(monkeypatch):
-    def full(**options):
-        raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(tempfile, "TemporaryFile", full)
-    with pytest.raises(OOMGuardError, match="could not be offloaded: .*No space left"):
-        _offloaded_step()
+
 
 
 def test_a_full_host_is_noticed_before_copying(monkeypatch):
-    monkeypatch.setattr("oomguard._machine.host.available", lambda: 1000)
-    with pytest.raises(HostIsFull, match="needs at least 256 bytes .* only 0 bytes"):
-        host_store.HostStore().keep(torch.empty(32, device="meta").untyped_storage())
+    monkeypatch.setattr("psutil.virtual_memory", lambda: namedtuple("ram", "available")(1000))
+    with pytest.raises(OOMGuardError, match="could not be offloaded: .* only 0 bytes"):
+        _offloaded_step()
 
 
 @pytest.mark.parametrize("name", ["full_optimizer_step", "heavy_loss", "batch_norm"])

@@ -11,7 +11,7 @@ from oomguard import accumulate, events, oomguard
 
 from harness import peak_of, room
 from parts import Multiplications, assert_same, build, mlp
-from sampling import only_in_full
+from sampling import in_turn
 from smallcard import card
 
 
@@ -49,7 +49,7 @@ def need(*shape, extra=None):
 @pytest.mark.parametrize(
     ("kind", "extra", "share"),
     [
-        pytest.param(Training, None, 0.25, marks=only_in_full),
+        pytest.param(Training, None, 0.25, marks=in_turn),
         (Training, None, 0.95),
         (Training, nn.BatchNorm1d, 0.7),
         (Accumulating, None, 0.3),

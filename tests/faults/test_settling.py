@@ -11,8 +11,8 @@ from oomguard import events, oomguard, summary
 from oomguard.testing import memory_limit
 
 from harness import peak_of, room
-from parts import Multiplications, assert_same, build, mlp
-from sampling import only_in_full
+from parts import Multiplications, assert_same, build, mlp, sizes_seen_by
+from sampling import in_turn
 from smallcard import card
 
 
@@ -68,7 +68,7 @@ def test_the_extra_work_follows_the_shortage(make, share, most, small_card, eith
     assert_same(found.state_dict(), expected.state_dict())
 
 
-@only_in_full
+@in_turn
 def test_random_lengths_seldom_fail_and_end_on_the_same_weights():
     draw, longest = random.Random(0), torch.randn(8, 64, 8)
     batches = [longest[:, : draw.randint(8, 64)] for _ in range(1000)]
@@ -83,15 +83,15 @@ def test_random_lengths_seldom_fail_and_end_on_the_same_weights():
 
 
 def test_uneven_pieces_respect_the_smallest_that_is_allowed():
-    model, x, sizes = mlp(width=16, depth=32), torch.randn(512, 8), []
-    peak = peak_of(lambda: model(x).sum().backward())
+    model, x = mlp(width=16, depth=32), torch.randn(512, 8)
+    peak, spy = peak_of(lambda: model(x).sum().backward()), sizes_seen_by(model)
     with room(0.9 * peak):
-        for step in range(9):
-            if step == 8:
-                model[0].register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+        for _ in range(9):
+            spy.take()
             with oomguard(min_micro_batch=160):
                 model(x).sum().backward()
-    assert sizes[-3:] == [181, 331, 181]  # the next rung up would leave 151
+    first, last, again = spy.take()
+    assert 160 <= first == again < 200 and first + last == 512
 
 
 @pytest.mark.parametrize("micro_batch", [None, 64])

@@ -9,10 +9,6 @@ from harness import squeezed
 from parts import Step, assert_same, mlp
 from zoo import ZOO, batches, exact_or_refused, some
 
-NEED_THE_FALLBACK = {
-    "nested_lists": "the trials do not fit, so it is offloaded instead",
-}
-
 
 @pytest.mark.parametrize(
     ("name", "share"),
@@ -40,10 +36,11 @@ def test_batch_norm_is_exact_in_30_percent_when_asked(name, either_fallback):
     assert events()[0].plan in ("recompute", "offload", "recompute+offload")
 
 
-@pytest.mark.parametrize("name", [n for n in ZOO if n in vars(batches) and n != "one_sample"])
-def test_every_form_of_batch_is_split(name, either_fallback, request):
-    if not either_fallback and name in NEED_THE_FALLBACK:
-        request.applymarker(pytest.mark.xfail(reason=NEED_THE_FALLBACK[name], strict=True))
+NOT_CUT = "one_sample", "list_of_strings", "list_of_samples"
+
+
+@pytest.mark.parametrize("name", [n for n in ZOO if n in vars(batches) and n not in NOT_CUT])
+def test_every_form_of_batch_is_split(name, either_fallback):
     found, expected = squeezed(ZOO[name], 0.5)
     assert_same(found.outcome, expected.outcome, expected.tolerance)
     assert events()[0].plan == "split"

@@ -37,7 +37,7 @@ from cards import (
     softcard,
     start,
 )
-from parts import Multiplications, build, mlp, without_fallback
+from parts import Spy, Multiplications, build, mlp, without_fallback
 
 MiB = 2**20
 host = _fallback.state
@@ -251,13 +251,13 @@ def test_a_driver_that_pins_no_more_gives_an_error_that_says_so(monkeypatch):
 def test_a_request_that_no_machine_could_meet_fails_at_once():
     class Vast(nn.Linear):
         def forward(self, x):
-            calls.append(len(x))
+            calls.note(len(x))
             return x.new_empty(2**44)
 
-    calls, model, before = [], Vast(1, 1), refusals()
+    calls, model, before = Spy(), Vast(1, 1), refusals()
     with pytest.raises(OOMGuardError, match="more memory than the card and the host"), oomguard():
         model(torch.ones(8, 1))
-    assert calls == [8] and refusals() == before + 1 and host.pinned == 0
+    assert calls.take() == [8] and refusals() == before + 1 and host.pinned == 0
 
 
 def test_a_growing_tensor_pins_a_small_multiple_of_what_is_alive():
@@ -358,7 +358,7 @@ def test_backward_finds_room_for_its_handle_on_a_card_that_the_forward_has_fille
     code = """
 import torch
 from cards import *
-from parts import mlp
+from parts import Spy, mlp
 model, x = mlp(width=1024, depth=6).cuda(), torch.randn(4096, 8, device="cuda")
 out = model(x)
 size, softcard.card.handle = torch.cuda.memory_reserved(), 2**21
@@ -423,7 +423,7 @@ def test_a_signal_at_any_moment_comes_through_and_training_can_go_on(raised, mak
             torch.set_grad_enabled(True)  # as an unguarded optimizer may leave it
             assert [*map(id, model.parameters())] == [*map(id, weights)]
             assert private.saved_hooks_are_free() and not torch._C._len_torch_dispatch_stack()
-            assert len(private.function_modes()) == 1 and private.hears_subclasses()
+            assert len(private.function_modes()) == 1 and torch._C._is_torch_function_enabled()
             assert not _fallback.is_on and intercept.current() is None
             torch.save(model.state_dict(), io.BytesIO())
         step()

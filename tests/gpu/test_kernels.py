@@ -10,9 +10,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from oomguard import _errors, oomguard, suspended
-from oomguard._guard.footprint import Footprint
-from oomguard._memory.host_store import HostStore
+from oomguard import oomguard, suspended
+from oomguard._memory.host import HostCopy
 
 from cards import (
     convolutions,
@@ -28,7 +27,7 @@ from cards import (
     refusing,
     softcard,
 )
-from parts import Step, build, mlp
+from parts import Spy, Step, build, mlp
 
 aten = torch.ops.aten
 
@@ -83,19 +82,6 @@ def test_the_repeat_of_an_rnn_draws_the_same_dropout():
     assert (weight * weight.grad).sum().item() == pytest.approx(loss.item(), rel=5e-3)
 
 
-class RefusesAfter(TorchDispatchMode):
-    """Lets an operator do its work, and then fails a real allocation inside it, once."""
-
-    def __init__(self, operator):
-        super().__init__()
-        self.operator = operator
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if func is self.operator:
-            self.operator = None
-            torch.empty(2**45, device="cuda")
-        return result
 
 
 def test_the_backward_of_an_rnn_spills_and_spends_its_reserve_space_once():
@@ -130,11 +116,11 @@ def test_a_deep_rnn_in_half_its_memory():
 
 
 def test_a_repeat_runs_under_the_switches_of_the_first_run():
-    seen = set()
+    spy = Spy()
 
     class Attention(nn.Linear):
         def forward(self, x):
-            seen.add(
+            spy.note(
                 (torch.backends.cuda.mem_efficient_sdp_enabled(), torch.backends.cudnn.enabled)
             )
             return F.scaled_dot_product_attention(*[super().forward(x)] * 3)
@@ -144,11 +130,11 @@ def test_a_repeat_runs_under_the_switches_of_the_first_run():
         with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
             out = model(torch.randn(12, 2, 8, 16))
         out.sum().backward()
-    assert plans() == {"split"} and seen == {(False, False)} and torch.backends.cudnn.enabled
+    assert plans() == {"split"} and set(spy.take()) == {(False, False)} and torch.backends.cudnn.enabled
 
 
 def _normalised(block=nn.Identity):
-    """BatchNorm rules out a split, so single operations are replayed."""
+    """BatchNorm rules out a split, so its blocks are recomputed."""
 
     def make():
         model = convolutions(lambda width: nn.Sequential(nn.BatchNorm2d(width), block()))
@@ -221,18 +207,10 @@ def test_what_a_side_stream_is_still_making_is_waited_for_before_it_is_moved():
         busy @ busy @ busy
     with torch.cuda.stream(side):
         x.fill_(1)
-    stored = HostStore().keep(x.untyped_storage())
-    assert side.query() and x.new_empty(0).set_(stored.load()).all()
+    stored = HostCopy(x.untyped_storage(), side.cuda_stream)
+    assert side.query() and x.new_empty(0).set_(stored.fetch()).all()
 
 
-def test_an_error_that_torchscript_strips_of_its_text_is_known_from_another_thread():
-    stripped = RuntimeError(f"{_errors._SCRIPT}.\nRuntimeError:")
-    _errors.passing_note()(ValueError())
-    loss = torch.ones(4, requires_grad=True).sin().sum()
-    assert _errors.recognise(stripped) is None
-    with pytest.raises(torch.OutOfMemoryError), RefusesAfter(aten.cos.default), Footprint():
-        loss.backward()
-    assert "out of memory" in _errors.recognise(stripped).first_line
 
 
 @pytest.mark.parametrize(("norm", "plan"), [(nn.Identity, "split"), (nn.BatchNorm1d, "recompute")])
@@ -243,7 +221,7 @@ def test_cudnns_attention_is_split_and_recomputed(norm, plan):
             heads = super().forward(x).unflatten(-1, (1, 64)).transpose(1, 2)
             with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
                 out = F.scaled_dot_product_attention(heads, heads, heads)
-            kinds.add(type(out.grad_fn).__name__)
+            spy.note(type(out.grad_fn).__name__)
             return x + out[:, 0].tanh()
 
     def make():
@@ -251,14 +229,14 @@ def test_cudnns_attention_is_split_and_recomputed(norm, plan):
         model, x = nn.Sequential(*blocks).half(), torch.randn(192, 64, 64).half()
         return Step([model], lambda: model(x).float().square().mean().mul(256).backward())
 
-    kinds = set()
+    spy = Spy()
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("cuDNN's attention needs a later card")
     assert error_in(0.6, make) < 1e-2 and any(plan in each for each in plans())
-    assert "ScaledDotProductCudnnAttentionBackward0" in kinds
+    assert "ScaledDotProductCudnnAttentionBackward0" in spy.take()
 
 
-def test_a_mixture_of_experts_with_grouped_products_is_split():
+def test_a_mixture_of_experts_with_grouped_products_runs_whole():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
@@ -273,7 +251,7 @@ def test_a_mixture_of_experts_with_grouped_products_is_split():
     with Names() as names:
         expected = gradients(make)
     assert aten._grouped_mm.default in names.seen
-    assert error(gradients(make, in_pieces), expected) < 5e-3 and plans() == {"split"}
+    assert error(gradients(make, in_pieces), expected) < 1e-6 and plans() == {"whole"}
 
 
 class Names(TorchDispatchMode):

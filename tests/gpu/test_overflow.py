@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from oomguard import OOMGuardError, _fallback, accumulate, events, oomguard
 from oomguard._device.accelerator import accelerator
-from oomguard._memory.host_store import HostStore
+from oomguard._memory.host import HostCopy, finish_copies
 from oomguard._memory.residents import WEIGHTS, residents
 from oomguard.testing import memory_limit
 
@@ -334,19 +334,19 @@ def test_sparse_results_and_resized_tensors_spill_too():
 
 def test_offloaded_tensors_are_ordered_between_the_streams():
     """The computing stream is busy for long, and the copies must neither overtake it nor lag."""
-    store, x = HostStore(), torch.zeros(64 * MiB, dtype=torch.uint8)
-    store.keep(x.untyped_storage()).load()
+    stream, x = torch.cuda.current_stream().cuda_stream, torch.zeros(64 * MiB, dtype=torch.uint8)
+    HostCopy(x.untyped_storage(), stream).fetch()
     with softcard.hollow() if softcard else nullcontext():
         busy = torch.empty(8192, 8192)
         busy @ busy @ busy @ busy
     x.fill_(1)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
     marks[0].record()
-    stored = store.keep(x.untyped_storage(), torch.cuda.current_stream().cuda_stream)
-    store.transit.finish()
+    stored = HostCopy(x.untyped_storage(), stream)
+    finish_copies()
     marks[1].record()
     x.fill_(2)
-    fetched = x.new_empty(0).set_(stored.load())
+    fetched = x.new_empty(0).set_(stored.fetch())
     marks[2].record()
     assert fetched.min() == fetched.max() == 1
     assert min(marks[0].elapsed_time(marks[1]), marks[1].elapsed_time(marks[2])) > 0.05  # ms

@@ -7,18 +7,17 @@ from cards import TESTS, python
 
 CARELESS = """
 import pytest, sanitizer, torch
-from oomguard._memory import transit
-from oomguard._memory.host_store import HostStore
+from oomguard._memory import host
 
 def offload():
-    store, x = HostStore(), torch.zeros(2**20, device="cuda")
-    kept = store.keep(x.untyped_storage(), torch.cuda.current_stream().cuda_stream)
-    store.transit.finish()
+    x = torch.zeros(2**20, device="cuda")
+    kept = host.HostCopy(x.untyped_storage(), torch.cuda.current_stream().cuda_stream)
+    host.finish_copies()
     x.add_(1)
 
 with sanitizer.sanitized():
     offload()
-    transit._Copy.finish = lambda copy: copy.on_card
+    host.Copy.finish = lambda copy: None
     with pytest.raises(torch.cuda._sanitizer.CUDASanitizerErrors):
         offload()
 print("found")

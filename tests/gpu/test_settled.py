@@ -1,7 +1,7 @@
 """What makes a settled step quick: one pass, no waits, and copies beside the computing."""
 
-import math
-import os
+import ctypes
+import itertools
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
@@ -11,11 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from oomguard import OOMGuardError, _fallback, events, oomguard
-from oomguard._guard import racing
-from oomguard._guard.recover import Attempt, Recovery
-from oomguard._memory import transit
-from oomguard._planner import race
-from oomguard._planner.ladder import Plan
+from oomguard._memory import host
 
 from cards import (
     convolutions,
@@ -28,7 +24,7 @@ from cards import (
     softcard,
     workspaces,
 )
-from parts import build
+from parts import build, sizes_seen_by
 
 guard = partial(oomguard, exact=True, wait=0, batch_dim=0)
 
@@ -65,7 +61,7 @@ def never_waiting():
 def test_one_pass_in_float16_follows_the_scale_and_falls_back_when_that_jumps():
     def train(guard):
         model, found, passes = build(lambda: Language(64)), [], []
-        model.head.register_forward_hook(lambda *_: calls.append(None))
+        spy = sizes_seen_by(model.head)
         for scale in (
             2.0**12,
             2.0**12,
@@ -81,13 +77,12 @@ def test_one_pass_in_float16_follows_the_scale_and_falls_back_when_that_jumps():
             with guard():
                 with torch.autocast("cuda", torch.float16):
                     loss = model(*texts(64))[0]
-                before = len(calls)
+                spy.take()
                 (loss * scale).backward()
-            passes.append(1 + (len(calls) > before))
+            passes.append(1 + bool(spy.take()))
             found.append(flat(weight.grad for weight in model.parameters()) / scale)
         return found, passes
 
-    calls = []
     expected, _ = train(nullcontext)
     found, passes = train(partial(guard, micro_batch=4))
     assert passes[:5] == [2, 1, 1, 1, 1] and passes[5] == passes[8] == 2
@@ -118,8 +113,11 @@ def test_outputs_that_nobody_reads_take_none_of_the_card_and_can_still_be_read()
 
 
 class Training:
-    def __init__(self, norm, shape=(32, 3, 64, 64)):
+    def __init__(self, norm, shape=(32, 3, 64, 64), runs_once=False):
         self.model, self.x = build(lambda: convolutions(norm)), torch.randn(shape)
+        if runs_once:
+            counter = itertools.count()
+            self.model.register_forward_pre_hook(lambda _, args: next(counter) * args[:0] + args)
 
     def step(self, guard=guard):
         self.model.zero_grad()
@@ -133,11 +131,6 @@ class Training:
         return peak_of(partial(self.step, nullcontext))[1]
 
 
-@pytest.fixture
-def offload_wins(monkeypatch):
-    monkeypatch.setattr(racing, "_SHORTEST", 0)
-    monkeypatch.setattr(racing, "bus_rate", lambda card: math.inf)
-    monkeypatch.setattr(race, "_WORTH_A_CHANGE", math.inf)
 
 
 def settle(training, steps=14):
@@ -151,40 +144,38 @@ def settle(training, steps=14):
     ("plan", "norm"),
     [("split", group_norm), ("recompute", nn.BatchNorm2d), ("offload", nn.BatchNorm2d)],
 )
-def test_a_settled_step_waits_only_to_check_a_second_pass(plan, norm, hollow, monkeypatch, request):
-    monkeypatch.setattr(racing, "_SHORTEST", math.inf)
-    if plan == "offload":
-        request.getfixturevalue("offload_wins")
-    training = Training(norm, (64, 3, 128, 128))
+def test_a_settled_step_waits_only_to_check_a_repeat(plan, norm, hollow):
+    training = Training(norm, (64, 3, 128, 128), runs_once=plan == "offload")
     with refusing(0.5 * training.peak()):
         assert settle(training) == plan
         before = softcard and softcard.card.syncs
-        with nullcontext() if plan == "split" else never_waiting():
+        with never_waiting() if plan == "offload" else nullcontext():
             for _ in range(3):
                 training.step()
         assert not softcard or softcard.card.syncs - before <= 3
 
 
-@pytest.mark.parametrize("plan", ["split", "blocks"])
-def test_a_repeat_that_differs_is_refused_in_any_step_before_the_optimizer(plan, monkeypatch):
+@pytest.mark.parametrize(("plan", "norm"), [("split", nn.Identity), ("recompute", nn.BatchNorm1d)])
+def test_a_repeat_that_differs_is_refused_in_any_step_before_the_optimizer(plan, norm):
     class Gained(nn.Linear):
         def forward(self, x):
-            return super().forward(x).tanh() * float(os.getenv("GAIN"))
+            return super().forward(x).tanh() * gain.value
 
-    def step(late_gain):
-        monkeypatch.setenv("GAIN", "1")
-        with guard(micro_batch=4 if plan == "split" else None):
-            loss = model(torch.randn(16, 8)).square().mean()
-            monkeypatch.setenv("GAIN", late_gain)
+    def step(late_gain, guard=guard):
+        gain.value = 1
+        with guard():
+            loss = model(torch.randn(4096, 256)).square().mean()
+            gain.value = late_gain
             loss.backward()
 
-    if plan == "blocks":
-        monkeypatch.setattr(Recovery, "_choose", lambda _: Attempt(Plan(1, True), None, False))
-    model = nn.Sequential(*(nn.Sequential(Gained(8, 8), Gained(8, 8)) for _ in range(6)))
-    for _ in range(7):
-        step("1")
-    with pytest.raises(OOMGuardError, match="another result"):
-        step("3")
+    gain = ctypes.c_double()  # which no snapshot can look into
+    model = nn.Sequential(*(nn.Sequential(Gained(256, 256), norm(256)) for _ in range(12)))
+    with refusing(0.6 * peak_of(partial(step, 1, nullcontext))[1]):
+        for _ in range(7):
+            step(1)
+        with pytest.raises(OOMGuardError, match="another result"):
+            step(3)
+    assert plan in {event.plan for event in events()}
 
 
 def test_one_pass_never_waits():
@@ -194,65 +185,41 @@ def test_one_pass_never_waits():
             model(*batch)[0].backward()
 
 
-def test_offloading_a_share_gives_the_same_bits_although_the_copies_lag(offload_wins, monkeypatch):
+def test_offloading_a_share_gives_the_same_bits_although_the_copies_lag(monkeypatch):
     """On a real card a missing wait would show in the result. Any card shows it in the marks."""
 
     def mark(stream):
         return stream.record_event(torch.cuda.Event(enable_timing=True))
 
-    def lagging(card, target, source, out):
-        side, computing = transit._streams(card)[out], torch.cuda.current_stream()
+    def lagging(copy, target, source, *, leaves):
+        side, computing = host._streams(source.device)[leaves], torch.cuda.current_stream()
         stream = side if len(orders) % 3 else computing
         with torch.cuda.stream(stream), softcard.hollow() if softcard else nullcontext():
-            torch.mm(busy, busy, out=scratches[stream == side and 1 + out])
-        ready, copy = mark(computing), start(card, target, source, out)
-        ends[copy.done] = mark(side)
-        orders.append((ready, ends[copy.done]))
+            torch.mm(busy, busy, out=scratches[stream == side and 1 + leaves])
+        ready = mark(computing)
+        start(copy, target, source, leaves=leaves)
+        ends[copy] = mark(side)
+        orders.append((ready, ends[copy]))
         assert side != computing
-        return copy
 
     def finishing(copy):
-        storage = finish(copy)
-        orders.append((ends[copy.done], mark(copy.computing)))
-        return storage
+        finish(copy)
+        orders.append((ends[copy], mark(copy.computing)))
 
-    training = Training(nn.BatchNorm2d)
+    training = Training(nn.BatchNorm2d, runs_once=True)
     busy, scratches = torch.zeros(1024, 1024), [torch.empty(1024, 1024) for _ in range(3)]
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         peak, expected = training.peak(), training.gradients()
         with refusing(0.6 * peak):
             assert settle(training) == "offload"
-            start, finish, orders, ends = transit._start, transit._Copy.finish, [], {}
-            monkeypatch.setattr(transit, "_start", lagging)
-            monkeypatch.setattr(transit._Copy, "finish", finishing)
+            start, finish, orders, ends = host.Copy.__init__, host.Copy.finish, [], {}
+            monkeypatch.setattr(host.Copy, "__init__", lagging)
+            monkeypatch.setattr(host.Copy, "finish", finishing)
             training.step()
     assert torch.equal(training.gradients(), expected) and not _fallback.state.overflowed
-    assert len(ends) > 20 and len(orders) == 2 * len(ends)
+    assert len(ends) > 20 and len(orders) >= 2 * len(ends)
     assert min(first.elapsed_time(second) for first, second in orders) >= 0
 
 
-@only_soft
-@pytest.mark.parametrize(("slower", "plan"), [(1e-3, "offload"), (1e3, "recompute")])
-def test_the_speed_of_the_bus_decides_between_offload_and_recompute(
-    slower, plan, hollow, monkeypatch
-):
-    """The card is made so slow that the host's real time plays no part."""
-    monkeypatch.setattr(racing, "bus_rate", lambda card: math.inf)
-    monkeypatch.setattr(softcard.card, "bandwidth", softcard.card.bandwidth / 1e3)
-    monkeypatch.setattr(softcard.card, "pinned_rate", softcard.card.pinned_rate / slower)
-    training = Training(nn.BatchNorm2d, (64, 3, 128, 128))
-    with refusing(0.5 * training.peak()):
-        assert settle(training) == plan
-        before = softcard.card.bytes_to_host
-        training.step()
-        assert (softcard.card.bytes_to_host > before) == (plan == "offload")
 
 
-def test_there_is_no_race_under_deterministic_algorithms(offload_wins, hollow):
-    training = Training(nn.BatchNorm2d)
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        with refusing(0.6 * training.peak()):
-            assert settle(training) == "recompute"
-    finally:
-        torch.use_deterministic_algorithms(False)

@@ -8,8 +8,6 @@ import torch
 from torch import nn
 
 from oomguard import OOMGuardError, events, oomguard, suspended
-from oomguard._planner.history import History
-from oomguard._planner.ladder import Plan
 
 from cards import (
     convolutions,
@@ -132,19 +130,6 @@ def test_the_forward_of_a_settled_split_does_not_wait_for_the_card():
     assert plans() == {"split"}
 
 
-def test_a_settled_recompute_does_not_wait_for_the_card(monkeypatch):
-    model, x = mlp(extra=nn.BatchNorm1d), torch.randn(64, 8)
-    plan = Plan(recompute=True, keep=0.25)
-    monkeypatch.setattr(History, "fits_whole", lambda *_: False)
-    monkeypatch.setattr(History, "choose", lambda *_: plan)
-    for mode in (*["default"] * 3, "error"):
-        with oomguard():
-            torch.cuda.set_sync_debug_mode(mode)
-            try:
-                model(x).sum().backward()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-    assert plans() == {plan.name}
 
 
 def test_a_mismatch_in_a_settled_step_is_raised_in_that_step():

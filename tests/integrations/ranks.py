@@ -105,7 +105,7 @@ def one_rank_fails():
         expected, allocations = counted(make), measure(make, exactly).allocations
         shared = torch.tensor(allocations)
         dist.broadcast(shared, 1)
-        stride = 1 if os.environ.get("OOMGUARD_ALL_FAULTS") else int(shared) // 6
+        stride = 1 if os.environ.get("OOMGUARD_ALL") else int(shared) // 6
         for nth in range(len(name) % stride, int(shared), stride):
             fault = (lambda nth=nth: smallcard.fail_once(after=nth)) if RANK == 1 else nullcontext
             found = check(f"{name}, allocation {nth}", make, exactly, fault, expected)

@@ -7,10 +7,10 @@ from oomguard import OOMGuardError, events, oomguard
 
 from harness import measure, room
 from parts import Step, assert_same, build, mlp
-from sampling import only_in_full
+from sampling import in_turn
 
 needs_stance = pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="PyTorch 2.5")
-BACKENDS = ["aot_eager", pytest.param("inductor", marks=only_in_full)]
+BACKENDS = ["aot_eager", pytest.param("inductor", marks=in_turn)]
 WAYS = ["torch.compile(model)", "model.compile()", "blocks"]
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sampling import only_in_full
+from sampling import in_turn
 
 ROOT = Path(__file__).parents[2]
 
@@ -31,7 +31,7 @@ def test_the_command_line_starts_without_torch():
     assert python("-c", code, cwd=ROOT).returncode == 0
 
 
-@only_in_full
+@in_turn
 def test_the_fine_tuning_example_ends_on_the_same_weights_on_a_small_card(tmp_path):
     pytest.importorskip("timm")
     from PIL import Image
@@ -51,7 +51,7 @@ def test_the_fine_tuning_example_ends_on_the_same_weights_on_a_small_card(tmp_pa
     assert float(done.stdout.split()[-1]) < 1e-6
 
 
-@only_in_full
+@in_turn
 def test_the_plain_script_example_prints_the_same_losses_on_a_small_card():
     script = ROOT / "examples" / "plain_script.py"
     done = python("-m", "oomguard", "run", "--memory-limit", "96MiB", script, cwd=ROOT)
@@ -59,7 +59,7 @@ def test_the_plain_script_example_prints_the_same_losses_on_a_small_card():
     assert done.stdout == python(script).stdout != ""
 
 
-@only_in_full
+@in_turn
 def test_the_lightning_example(tmp_path):
     pytest.importorskip("lightning")
     done = python(ROOT / "examples" / "lightning_classifier.py", cwd=tmp_path, encoding="utf-8")

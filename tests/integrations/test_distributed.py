@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from sampling import only_in_full, sample
+from sampling import in_turn, sample
 
 HERE = Path(__file__).parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(HERE.parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
@@ -43,7 +43,7 @@ def run_ranks(suite, world, folder):
     ("suite", "world"),
     [
         ("uneven_memory", 3),
-        pytest.param("one_rank_fails", 2, marks=only_in_full),
+        pytest.param("one_rank_fails", 2, marks=in_turn),
         ("collectives_in_forward", 2),
         ("accumulating", 2),
         ("sharded", 2),

@@ -17,7 +17,7 @@ from oomguard._patches import intercept
 import smallcard
 from harness import room, settle
 from parts import assert_same, mlp
-from sampling import only_in_full
+from sampling import in_turn
 from smallcard import card
 
 L = pytest.importorskip("lightning.pytorch")
@@ -275,7 +275,7 @@ def test_batch_size_finder_meets_its_own_errors(tmp_path):
     assert found([OOMGuard()]) == found([]) < 1024
 
 
-@only_in_full
+@in_turn
 def test_lightning_cli(tmp_path):
     pytest.importorskip("jsonargparse")
     code = (

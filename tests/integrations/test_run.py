@@ -8,7 +8,7 @@ from textwrap import dedent
 
 import pytest
 
-from sampling import only_in_full
+from sampling import in_turn
 
 ROOT = Path(__file__).parents[2]
 LOOKS_AROUND = """
@@ -118,7 +118,7 @@ def test_bad_arguments_get_one_clear_line(python, arguments, message):
 
 
 @pytest.mark.parametrize(
-    "start", [pytest.param("spawn", marks=only_in_full), *["fork"] * (os.name != "nt")]
+    "start", [pytest.param("spawn", marks=in_turn), *["fork"] * (os.name != "nt")]
 )
 def test_an_unedited_script_with_workers_survives_a_small_card(python, tmp_path, start):
     write(tmp_path / "train.py", TRAINS)

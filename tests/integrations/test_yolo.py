@@ -7,7 +7,7 @@ import pytest
 import torch
 from integrations.yolo_runs import HERE, SIZE, drive, make_data, options, yolov5_home
 
-from sampling import only_in_full
+from sampling import in_turn
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def assert_same_weights(found, expected):
     torch.testing.assert_close(found["weights"], expected["weights"], rtol=0, atol=0)
 
 
-@only_in_full
+@in_turn
 def test_train_py_on_a_small_card_resumed_and_failing_in_each_place(yolov5, data, tmp_path):
     command = [
         yolov5 / "train.py",
@@ -53,7 +53,7 @@ def test_train_py_on_a_small_card_resumed_and_failing_in_each_place(yolov5, data
     assert_same_weights(found, expected)
 
 
-@only_in_full
+@in_turn
 def test_segment_train_py(yolov5, data, tmp_path):
     config = yolov5 / "models/segment/yolov5n-seg.yaml"
     command = [yolov5 / "segment/train.py", *options(data, config), "--epochs", 1]
@@ -61,7 +61,7 @@ def test_segment_train_py(yolov5, data, tmp_path):
     assert_same_weights(drive(tmp_path, 0.7 * expected["peak"], "launcher", *command), expected)
 
 
-@only_in_full
+@in_turn
 def test_classify_train_py(yolov5, data, tmp_path):
     command = [yolov5 / "classify/train.py", "--model", "squeezenet1_1", "--pretrained", ""]
     command += ["--data", data / "classes", "--imgsz", SIZE, "--batch-size", 16, "--epochs", 1]
@@ -78,7 +78,7 @@ def test_the_parts_that_need_care(tmp_path):
     assert drive(tmp_path, -1, "plain", HERE / "yolo_parts.py")["output"].count("passed:") == 5
 
 
-@only_in_full
+@in_turn
 def test_ultralytics_under_oomguard_run(data, tmp_path):
     if importlib.util.find_spec("ultralytics") is None:
         pytest.skip("needs ultralytics")

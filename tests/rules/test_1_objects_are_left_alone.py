@@ -1,6 +1,7 @@
 """With room, what works without the guard works under it, and looking changes nothing."""
 
 import dataclasses
+import itertools
 import threading
 import weakref
 
@@ -105,11 +106,10 @@ def test_an_odd_object_is_never_asked_anything(name, place):
     assert TOUCHED == [] and events() == [] and torch.equal(out, model(x))
 
 
-def test_a_model_that_cannot_be_looked_into_runs_once_and_is_still_recovered():
+def test_a_model_that_cannot_be_put_back_runs_once_and_is_still_recovered():
     def make():
         model, x, calls = mlp(depth=12), torch.randn(256, 8), []
-        model[0].register_forward_hook(lambda *_: calls.append(1))
-        vars(model)["helper"] = _Lazy()
+        model[0].register_forward_hook(lambda *_, steps=itertools.count(): calls.append(next(steps)))
         return Step([model], lambda: model(x).square().mean().backward() or len(calls))
 
     found, expected = squeezed(make, 0.5)

@@ -3,18 +3,17 @@
 import random
 import warnings
 
+import ctypes
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from oomguard import ApproximateStepWarning, OOMGuardError, events, oomguard
-from oomguard import _torch_private as private
-from oomguard._planner.history import History
-from oomguard._planner.ladder import Plan
 
 from harness import measure, room, squeezed
-from parts import Step, assert_same, build, mlp
+from parts import Spy, Step, assert_same, build, mlp
 from zoo import ZOO
 
 
@@ -99,35 +98,31 @@ def test_backward_runs_the_model_again_under_its_autocast(extra):
         assert (found.outcome["grads 0"][name] - gradient).norm() <= 0.03 * gradient.norm()
 
 
-@pytest.mark.parametrize(
-    ("extra", "plan"), [(None, Plan(4)), (nn.BatchNorm1d, Plan(recompute=True))]
-)
-def test_a_cast_that_autocast_has_cached_is_no_difference(extra, plan, monkeypatch):
+@pytest.mark.parametrize(("extra", "plan"), [(None, "split"), (nn.BatchNorm1d, "recompute")])
+def test_a_cast_that_autocast_has_cached_is_no_difference(extra, plan):
     def make():
-        net, x = mlp(depth=6, extra=extra).float(), torch.randn(64, 8).float()
+        net, x = mlp(depth=12, extra=extra).float(), torch.randn(256, 8).float()
         net[-3 - bool(extra)] = net[1]
         net.forward = torch.autocast("cpu", torch.bfloat16)(net.forward)
         return Step([net], lambda: net(x).float().square().mean().backward())
 
-    expected = measure(make).outcome["grads 0"]["1.weight"]
-    monkeypatch.setattr(History, "fits_whole", lambda *_: False)
-    monkeypatch.setattr(History, "choose", lambda *_: plan)
-    found = measure(make, oomguard).outcome["grads 0"]["1.weight"]
-    assert (found - expected).norm() < 0.03 * expected.norm() and events()[0].plan == plan.name
+    found, expected = (each.outcome["grads 0"]["1.weight"] for each in squeezed(make, 0.6))
+    assert (found - expected).norm() < 0.03 * expected.norm() and events()[0].plan == plan
 
 
 def test_backward_runs_the_model_again_under_its_default_device_and_dtype():
-    def count_devices():
-        return sum(type(mode).__name__ == "DeviceContext" for mode in private.function_modes())
+    def note(*_):
+        spy.note((str(torch.empty(0).dtype), str(torch.empty(0).device)))
 
-    model, seen = mlp(depth=1), []
-    model.register_forward_pre_hook(lambda *_: seen.append(torch.empty(0).dtype))
-    with torch.device("cpu"), oomguard(micro_batch=4):
-        model.register_forward_pre_hook(lambda *_: seen.append(count_devices()))
-        loss = model(torch.randn(8, 8)).sum()
+    model, spy, x = mlp(depth=1), Spy(), torch.randn(8, 8)
+    model.register_forward_pre_hook(note)
+    with oomguard(micro_batch=4):
+        with torch.device("meta"):
+            loss = model(x).sum()
         torch.set_default_dtype(torch.float32)
+        spy.take()
         loss.backward()
-    assert seen == [torch.float64, 1] * 3 and torch.get_default_dtype() == torch.float32
+    assert spy.take() == [("torch.float64", "meta")] and torch.get_default_dtype() == torch.float32
 
 
 def test_batch_norm_per_piece_warns_once_and_blames_the_users_line():
@@ -184,7 +179,7 @@ def test_a_model_that_changes_behind_our_back_is_refused():
     model = mlp(depth=2)
     with pytest.raises(OOMGuardError, match="another result"), oomguard(micro_batch=4):
         out = model(torch.randn(16, 8))
-        model[0].weight.detach().numpy()[:] *= 2
+        ctypes.memset(model[0].weight.data_ptr(), 0, 256)
         out.sum().backward()
     assert all(parameter.grad is None for parameter in model.parameters())
 

@@ -7,18 +7,20 @@ from torch import nn
 from oomguard import OOMGuardError, oomguard
 
 import smallcard
-from parts import assert_same, mlp
+from parts import assert_same, mlp, sizes_seen_by
 
 
 @pytest.mark.parametrize("samples", [1, 2, 3, 4, 5, 7, 13, 31])
 @pytest.mark.parametrize("micro_batch", [1, 2, 5])
 def test_every_sample_is_run_once_and_in_order(samples, micro_batch):
-    model, x, sizes = mlp(depth=1), torch.randn(samples, 8), []
+    model, x = mlp(depth=1), torch.randn(samples, 8)
     expected = model(x)
     gradients = torch.autograd.grad(expected.logsumexp(0).sum(), list(model.parameters()))
-    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    spy = sizes_seen_by(model)
     with oomguard(micro_batch=micro_batch):
-        out = model(x)
+        model(x)
+        spy.take()
+        out, sizes = model(x), spy.take()
         assert sum(sizes) == samples and max(sizes) <= micro_batch
         out.logsumexp(0).sum().backward()
     assert_same((out, [p.grad for p in model.parameters()]), (expected, list(gradients)))

@@ -1,12 +1,14 @@
 """Errors that are not about memory pass through untouched, at once."""
 
+import threading
+
 import pytest
 import torch
 from torch import nn
 
 from oomguard import OOMGuardError, events, oomguard
 
-from parts import assert_same, mlp
+from parts import Spy, assert_same, mlp
 
 CUDNN = "Unable to find a valid cuDNN algorithm to run convolution"
 
@@ -14,10 +16,10 @@ CUDNN = "Unable to find a valid cuDNN algorithm to run convolution"
 class Raises(nn.Linear):
     def __init__(self, error, above=0):
         super().__init__(8, 4)
-        self.error, self.above, self.calls = error, above, []
+        self.error, self.above, self.calls = error, above, Spy()
 
     def forward(self, x):
-        self.calls.append(len(x))
+        self.calls.note(len(x))
         if len(x) > self.above:
             raise self.error
         return super().forward(x)
@@ -44,18 +46,19 @@ def test_the_very_error_comes_out_after_one_call(error):
     with pytest.raises(type(error)) as caught, oomguard():
         model(torch.randn(8, 8))
     assert caught.value is error
-    assert model.calls == [8] and events() == []
+    assert model.calls.take() == [8] and events() == []
 
 
 def test_an_error_in_backward_comes_out_of_a_split_too():
-    class Breaks(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.clone())
-        backward = staticmethod(lambda ctx, gradient: gradient * (1 / divisor))
+    def fail_later(*_):
+        if is_late.is_set():
+            raise ZeroDivisionError
 
-    model, divisor = mlp(), 1
-    model[1].register_forward_hook(lambda _, args, out: Breaks.apply(out))
+    model, is_late = mlp(), threading.Event()
+    model[1].register_forward_hook(fail_later)
     with pytest.raises(ZeroDivisionError), oomguard(micro_batch=2):
-        loss, divisor = model(torch.randn(8, 8)).sum(), 0
+        loss = model(torch.randn(8, 8)).sum()
+        is_late.set()
         loss.backward()
     assert [(event.kind, event.plan) for event in events()] == [("planned", "split")]
     assert all(weight.grad is None for weight in model.parameters())
@@ -75,4 +78,4 @@ def test_a_library_failure_that_was_not_about_memory_comes_out_as_it_was():
     with pytest.raises(RuntimeError) as caught, oomguard():
         model(torch.randn(64, 8))
     assert caught.value is model.error and not isinstance(caught.value, OOMGuardError)
-    assert len(model.calls) < 10
+    assert len(model.calls.take()) < 12

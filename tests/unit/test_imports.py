@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import oomguard
@@ -9,9 +10,8 @@ import oomguard
 ROOT = Path(oomguard.__file__).parent
 # Each may import those after it. docs/architecture.md shows the same order.
 LAYERS = [
-    *("_guard", "_plans", "_rewind", "_memory", "_ops", "_options", "_report", "_planner"),
-    *("_device", "_patches", "_fallback", "_tree", "_torch_private", "_errors", "_machine"),
-    *("_diagnosis", "_sizes", "_weak"),
+    *("_guard", "_plans", "_memory", "_options", "_report", "_device", "_patches", "_fallback"),
+    *("_tree", "_torch_private", "_errors", "_machine", "_diagnosis", "_sizes", "_weak"),
 ]
 PUBLIC = {"__init__", "__main__", "cli", "lightning", "yolov5", "testing"}
 
@@ -20,7 +20,8 @@ def _imports():
     """Return each module, as the parts of its path, with the modules that it imports."""
     found = {path.relative_to(ROOT).with_suffix("").parts: set() for path in ROOT.rglob("*.py")}
     for module, imported in found.items():
-        for node in ast.walk(ast.parse(ROOT.joinpath(*module).with_suffix(".py").read_text())):
+        source = ROOT.joinpath(*module).with_suffix(".py").read_text()
+        for node in ast.walk(ast.parse(re.sub(r"if TYPE_CHECKING:(\n    from .*)+", "", source))):
             if isinstance(node, ast.ImportFrom) and node.level:
                 home = (*module[: -node.level], *filter(None, (node.module or "").split(".")))
                 for path in (home, *((*home, name.name) for name in node.names)):
@@ -36,12 +37,11 @@ def _layer(module):
 
 def test_no_module_imports_a_layer_above_it_or_itself_in_a_circle():
     imports = _imports()
-    assert ("_plans", "__init__") in imports["_guard", "model_call"]
+    assert ("_plans", "planner") in imports["_guard", "model_call"]
     assert [(a, b) for a in imports for b in imports[a] if _layer(b) < _layer(a)] == []
     graphlib.TopologicalSorter(imports).prepare()
 
 
 def test_the_planner_is_pure_logic():
-    planner = {module: found for module, found in _imports().items() if module[0] == "_planner"}
-    assert {each[0] for found in planner.values() for each in found} == {"_planner"}
-    assert not any("torch" in path.read_text() for path in (ROOT / "_planner").glob("*.py"))
+    source = (ROOT / "_plans" / "planner.py").read_text()
+    assert not _imports()["_plans", "planner"] and not re.search("torch|import time", source)

@@ -9,7 +9,7 @@ from oomguard import OOMGuardError, events, oomguard
 from oomguard._options import Options, checked
 
 from harness import squeezed
-from parts import assert_same, mlp
+from parts import Spy, assert_same, mlp
 from zoo import ZOO
 
 
@@ -69,11 +69,11 @@ def test_min_micro_batch_is_a_floor_under_the_pieces(no_fallback):
 
 
 def test_batch_dim_chooses_between_two_valid_dimensions():
-    model, shapes = mlp(), []
-    model.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2]))
+    model, spy = mlp(), Spy()
+    model.register_forward_pre_hook(lambda _, args: spy.note(tuple(args[0].shape[:2])))
     with oomguard(micro_batch=3, batch_dim=1):
         model(torch.randn(4, 6, 8))
-    assert shapes == [(4, 3), (4, 3)]
+    assert spy.take()[-2:] == [(4, 3), (4, 3)]
 
 
 def test_an_inner_block_has_its_own_options():

@@ -20,7 +20,7 @@ class Names(private.DispatchMode):
         if result is not NotImplemented:
             return result
         self.seen.append(func.overloadpacket.__name__)
-        self.aliases.append(private.alias(args[0]))
+        self.aliases.append(private.aliases(args[:1])[0])
         return func(*args, **kwargs)
 
 
@@ -40,17 +40,15 @@ def test_an_alias_shares_the_version_even_inside_a_mode_and_unobserved_hides_it(
     assert mode.seen == ["sin"] and private.version(mode.aliases[0]) == private.version(x) == 1
 
 
-def test_the_innermost_dispatch_mode_can_be_lifted():
-    x = torch.ones(2)
-    with Names() as mode:
-        with private.without_dispatch_mode(mode):
-            x.sin()
-        x.cos()
-    assert mode.seen == ["cos"]
 
 
-def test_schemas_say_what_is_written():
-    assert private.arguments_of(torch.ops.aten.mul_.Tensor) == (("self", True), ("other", False))
+def test_schemas_name_the_arguments_and_say_what_is_written():
+    add, x = torch.ops.aten.add.Tensor, torch.ones(2)
+    given = private.named_arguments(add, (x, x), {"alpha": 2})
+    assert private.argument_names(add) == private.scalar_arguments(add) == tuple(given)
+    assert private.call_by_name(add, given).tolist() == [3, 3]
+    assert private.updates_an_argument(torch.ops.aten.add_.Tensor)
+    assert not private.updates_an_argument(torch.ops.aten.add.out)
 
 
 def test_a_function_mode_can_be_lifted_from_under_another():
@@ -73,19 +71,26 @@ def test_storages_are_identified_and_their_users_counted():
     storage, view = x.untyped_storage(), x.detach()
     assert private.storage_id(x) == private.storage_id(view) != private.storage_id(x.clone())
     assert private.storage_id(x.to_sparse()) is None and private.tensors_on(storage) == 2
-    private.revive(view)
     private.revive(storage)
     del view
     assert private.tensors_on(storage) == 1
 
 
-def test_saved_tensors_take_hooks_after_the_fact():
-    x, packed = torch.ones(2, requires_grad=True), []
+def test_a_node_shows_what_it_has_saved():
+    x = torch.ones(2, requires_grad=True)
     y = x.exp()
-    for saved in private.saved_without_hooks(y.grad_fn):
-        saved.register_hooks(lambda tensor: packed.append(1) or tensor.detach(), lambda t: t * 2)
-    y.sum().backward()
-    assert packed == [1] and torch.equal(x.grad, 2 * y.detach())
+    assert private.saved_names(type(y.grad_fn)) and not private.saved_names(type((-x).grad_fn))
+    if torch.__version__ >= "2.7":
+        assert [*map(private.storage_id, private.saved_by(y.grad_fn))] == [private.storage_id(y)]
+
+
+def test_work_can_be_put_off_to_the_end_of_backward():
+    x, seen = torch.ones((), requires_grad=True), []
+    y = x.sin()
+    y.register_hook(lambda _: private.before_backward_ends(lambda: seen.append(x.grad)))
+    private.before_backward_ends(lambda: seen.append("now"))
+    y.backward()
+    assert seen == ["now", x.grad]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -120,15 +125,12 @@ def test_a_modules_tables_and_hooks():
     model = nn.Sequential(norm)
     assert isinstance(norm, private.BatchNorm) and "training" in private.MODULE_INTERNALS
     assert private.children(model) == {"0": norm} and "running_mean" in private.buffers(norm)
-    assert private.is_view_of_parameter(private.parameters(norm)["weight"][:1])
-    assert not private.has_backward_hooks(norm) and not private.has_gradient_hooks(norm.bias)
+    assert private.is_parameter_or_view(private.parameters(norm)["weight"][:1])
     norm.register_full_backward_hook(print)
     norm.register_forward_hook(print)
-    norm.bias.register_hook(print)
-    assert private.has_backward_hooks(norm) and private.has_gradient_hooks(norm.bias)
-    assert [*map(len, private.forward_hooks(norm))] == [0, 1]
+    assert [*map(len, private.tables_of(norm))] == [2, 3, 0, 0, 1, 1]
     with nn.modules.module.register_module_forward_pre_hook(print):
-        assert [*map(len, private.global_forward_hooks())] == [1, 0]
+        assert [*map(len, private.global_hooks())] == [1, 0, 0]
 
 
 def test_compiled_modules_are_noticed():
@@ -141,7 +143,7 @@ def test_compiled_modules_are_noticed():
 def test_an_rnn_uses_swapped_weights_without_copying_them():
     rnn = nn.GRU(2, 2)
     private.parameters(rnn)["weight_ih_l0"] = weight = nn.Parameter(torch.ones(6, 2))
-    private.refresh_rnn(rnn)
+    private.refresh_rnns([rnn])
     assert vars(rnn)[private.RNN_CACHES[0]][0] is weight and not rnn._weights_have_changed()
 
 
@@ -179,7 +181,6 @@ def test_marks_change_with_an_edit_and_with_other_data():
         each[0].data = torch.zeros(2)
         marks.append(private.edit_marks(each))
         assert marks[0] == marks[1] != marks[2] != marks[3]
-    assert private.id_of(tensors[0].untyped_storage()) == private.storage_id(tensors[0])
 
 
 def test_marks_change_with_a_resize_that_failed():
@@ -196,14 +197,14 @@ def test_backward_and_grad_end_in_one_function_that_is_told_their_inputs(monkeyp
 
     seen, x = [], torch.ones(2, requires_grad=True)
     monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd._engine_run_backward)
-    private.surround_backward(lambda run, roots, inputs: seen.append(len(inputs)) or run())
+    private.surround_backward(lambda run, inputs: seen.append(len(inputs)) or run())
     x.sum().backward()
     assert grad(x.sum(), x)[0].tolist() == [1, 1] and seen == [0, 1]
 
 
 def test_the_hooks_of_a_tensor_are_seen_when_it_is_gone():
     y = torch.ones(2, requires_grad=True).sin()
-    hooks = private.hooks_of(y)
+    hooks = private.hooks_of(y, make=True)
     assert not hooks
     y.register_hook(print)
     del y
@@ -222,13 +223,13 @@ def test_functions_are_traced_to_their_operators():
 
 
 def test_kernel_switches_come_back():
-    before = private.kernel_switches()
-    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        inside = private.kernel_switches()
-    with private.switched_to(inside):
-        assert not torch.backends.cuda.flash_sdp_enabled() and not private.allows_tf32("conv")
-    assert private.kernel_switches() == before != inside
-    assert private.allows_tf32("conv") and not private.allows_tf32("matmul")
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        inside = private.Settings()
+    with torch._C.DisableTorchFunction(), inside.again():
+        assert not torch.backends.cuda.flash_sdp_enabled() and torch.backends.cudnn.benchmark
+        assert torch._C._is_torch_function_enabled()
+    assert torch.backends.cuda.flash_sdp_enabled() and not torch.backends.cudnn.benchmark
+    assert not private.allows_tf32()
 
 
 def test_a_storages_address_and_the_hosts_stream():
@@ -244,22 +245,10 @@ def test_each_checkpointed_part_has_a_hook_of_its_own():
     assert private.innermost_saved_hook() is None
 
 
-def test_the_tables_that_steer_a_call_and_the_cache_of_parametrizations():
-    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)))
-    tables = private.tables_that_steer([model])
-    model.register_forward_hook(print), model.register_full_backward_hook(print)
-    assert sum(map(len, tables)) == 3
+def test_the_cache_of_parametrizations_is_among_the_global_tables():
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
     with nn.utils.parametrize.cached():
-        assert model[0].weight is next(iter(private.parametrization_cache().values()))
-
-
-def test_subclasses_can_be_heard_again_and_nodes_say_whether_they_save():
-    with torch._C.DisableTorchFunctionSubclass():
-        assert not private.hears_subclasses()
-        with private.hearing_subclasses():
-            assert private.hears_subclasses()
-    x = torch.ones(2, requires_grad=True)
-    assert private.saves_tensors(x.sin().grad_fn) and not private.saves_tensors((-x).grad_fn)
+        assert model.weight is next(iter(private.global_hooks()[-1].values()))
 
 
 def test_a_custom_functions_node_is_told_from_pytorchs_own():
@@ -270,17 +259,16 @@ def test_a_custom_functions_node_is_told_from_pytorchs_own():
 
     x = torch.ones(2, requires_grad=True)
     nodes = Twice.apply(x).grad_fn, (2 * x).grad_fn
-    assert [private.is_python_node(type(node)) for node in nodes] == [True, False]
+    assert [private.is_python_node(node) for node in nodes] == [True, False]
 
 
 def test_many_tensors_are_scaled_and_measured_at_once():
     tensors = [torch.tensor([1.0, -4.0]), torch.tensor([[0.5]])]
     private.multiply_all(tensors, torch.tensor(2.0))
-    assert [float(each) for each in private.largest_of_each(tensors)] == [8.0, 1.0]
-    assert private.largest_of_each([]) == []
-    private.copy_each(tensors, [torch.zeros(2), torch.ones(1, 1)])
+    assert [float(each) for each in private.norm_of_each(tensors, torch.inf)] == [8.0, 1.0]
+    private.copy_from_joined(tensors, torch.tensor([0.0, 0.0, 1.0]))
     assert [each.tolist() for each in tensors] == [[0, 0], [[1]]]
-    copies = private.joined(tensors), private.joined(tensors[1:])
+    copies = private.joined(tensors, None), private.joined(tensors[1:], "cpu")
     tensors[1].neg_()
     assert [each.tolist() for each in copies] == [[0, 0, 1], [1]]
     assert private.has_storage(tensors[0]) and not private.has_storage(tensors[0].to_sparse())

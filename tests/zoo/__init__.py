@@ -5,7 +5,7 @@ from contextlib import nullcontext, suppress
 from oomguard import OOMGuardError
 
 from . import awkward, batches, published, steps
-from sampling import EVERYTHING, sample
+from sampling import has_its_turn, sample
 
 ZOO = {
     name: maker
@@ -20,7 +20,8 @@ REFUSABLE = {"gradient_penalty", "torchscript"}
 
 def some(count, seed):
     """Return the names for a sweep. A sample leaves out the detectors, which take the longest."""
-    slow = () if EVERYTHING else ("torchvision_retinanet", "torchvision_faster_rcnn")
+    detectors = "torchvision_retinanet", "torchvision_faster_rcnn"
+    slow = [name for name in detectors if not has_its_turn(f"{name} {seed}")]
     return sample((name for name in ZOO if name not in slow), count, seed)
 
 

@@ -1,389 +1,282 @@
 """Run a batch in pieces, in two passes, as in gradient caching (Gao et al., 2021).
 
 The first pass joins the pieces' results, so the user's loss sees the whole batch. Backward runs
-each piece again and sums its gradient into stand-ins for the parameters. Autograd gets those sums
-once, so the parameters' hooks fire once and a failure leaves no partial sum. `early` spares the
-second pass where it can.
+each piece again and sums its gradient into stand-ins for the weights. Autograd gets those sums
+once, so the weights' hooks and DDP fire once.
+
+A gradient is linear in the one that arrives. So if the forward returns its own loss, each piece
+goes backward at once, for the gradient that arrived last time, and the sum is scaled when the real
+one comes. That is only a guess: if the step asks for anything else, the second pass is made.
 """
 
 import math
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+import threading
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import _device
-from ... import _fallback as fallback
 from ... import _torch_private as private
-from ..._errors import Stale, Unfit, failure_of, guard_error, may_be_the_cut
-from ..._memory.saved import Saved
-from ..._memory.sums import GradientSums
+from ..._errors import Unfit, may_be_the_cut, recognise
+from ..._memory.host import finish_copies
 from ..._patches import intercept
-from ..._planner.ladder import Plan
-from ..._rewind.settings import Settings, without_cast_cache
 from ..._tree import Leaves, Path, Tree, bytes_in
-from ..compare import Fingerprint, Repeats, Trace
-from ..job import Forward, Job, Lessons
-from . import observed
-from .batches import partition
-from .conduct import Conduct
-from .counts import Counts, keeps
-from .divisors import Reductions
-from .early import EarlySum, is_linear, losses_among, per_count
-from .join import Joiner, divisors_of
-from .leaves import STRANGER, go_backward, stands_apart, survey, with_new_leaves
-from .results import collect, deliver
-from .verdict import FAILS, Recipe
+from ..call import Call
+from ..planner import Plan
+from ..replay import Replay, Replays
+from ..snapshot import Changes, Snapshot
+from ..watch import Watch
+from .axes import FAILS
+from .check import Recipe, check_effects, compare_changes
+from .graph import Graph, forbid_observing, go_backward, groups_of
+from .join import Joiner
+from .pieces import as_leaves, cut, deliver, run_piece, samples_in
+from .totals import Counts, Weighting, nonzero
 
 _LARGE_OUTPUTS = 0.05  # of the card
-
-
-def _windows(samples: int, plan: Plan) -> list[range]:
-    if plan.keep is None:
-        return partition(samples, plan.pieces)
-    others = samples - plan.largest_piece(samples)
-    return [*partition(others, plan.pieces - 1), range(others, samples)]
+_MOST_DRIFT = 4  # of the scale in float16: beyond it, small gradients have lost bits
+adding_up: set[int] = set()  # the threads whose backward adds to every ``.grad`` that it reaches
 
 
 class Split:
-    """One split call, from its first pass to its last backward."""
+    """One split call, from its first pass to its last backward. ``run`` is its forward."""
 
-    def __init__(self, job: Job, forward: Forward) -> None:
-        call, plan = job.call, job.plan
-        assert job.start is not None
-        self._name, self._weights, self._devices = call.name, call.weights, call.devices
-        self._state, self._reads, self._room = job.start.state, job.start.reads, job.room
-        self._lessons, self._originals = job.lessons, job.originals
-        self._traces = job.checks or job.is_judged or job.distrusts
-        self._recipe: Recipe = job.verdict.recipe
-        self._forward, self._card, self._plan = forward, call.card, plan
-        self._can_spill = not job.room.why_no_spill(call.devices)
-        self._pins = self._can_spill and call.card is not None and fallback.covers(call.card.device)
-        samples = self._recipe.layout.size(call.tree) or 0
-        self._windows = _windows(samples, plan)
-        store = job.room.store if job.is_desperate and not call.has_graph else None
-        self._joiner = Joiner(self._recipe.joining, samples, exact=plan.exact, store=store)
-        self._input_paths = list(call.tree.tensors())
-        # Autograd keeps the inputs, so that they can be evicted. But it would lose a subclass.
-        plain = (path for path, each in call.tree.tensors().items() if type(each) is Tensor)
-        self._template = Tree(call.tree.root, call.tree.leaves | dict.fromkeys(plain))
+    def __init__(self, call: Call, plan: Plan, recipe: Recipe, run: Any, replays: Replays) -> None:
+        self._recipe, self._run, self._replays, self._weights = recipe, run, replays, call.weights
+        self._arguments, self._thread = Tree((call.args, call.kwargs)), threading.get_ident()
+        self._inputs = self._arguments.take_tensors()
+        self._windows = plan.windows(samples_in(self._inputs, recipe.layout) or 0)
+        pieces = (self._arguments.build(self._cut(self._inputs, w))[0] for w in self._windows)
+        self._joiner = Joiner(recipe.rules, self._windows, call.weigh and call.weigh(pieces))
         self._stand_ins = call.weights.stand_ins() if call.has_graph else []
-        self._replays: list[tuple[Settings, Fingerprint]] = []
-        self._kept: tuple[dict[Path, Tensor], dict[Path, Tensor]] | None = None
-        self._feeding: set[Path] = set()
-        self._saved: list[weakref.ref[Saved]] = []
-        self._early: EarlySum | None = None
-        self._input_sums: Leaves = {}  # of the early pass
-        self.is_spent = True  # after a backward, no output can go through another
+        self._pieces: list[Replay] = []
+        self._kept: tuple[Leaves, Leaves] | None = None  # the last piece's outputs and inputs
+        self._input_sums: Leaves = {}
+        self.groups: list[set[Path]] = []  # of the outputs that may yet go backward
+        # The loss that goes backward at once, and the gradient that it gets for each sample.
+        self.early: tuple[Path, Tensor] | None = None
+        self._hopes = call.has_graph and recipe.has_loss and not call.traits.reads_outputs
+        self._is_plain, self.largest = plan.name == "split", 0  # bytes in one result of a piece
 
-    def run(self, job: Job) -> Any:
-        """Make the first pass. The last piece keeps its graph, and will go backward first."""
-        call, conducts = job.call, []
-        counts = Counts(self._state, self._recipe.tallies, call.batch_norms)
-        for window in self._windows:
-            self._kept = None
-            self._state.restore()
-            conducts.append(self._run_piece(job, window))
-            counts.add(len(window) / self._windows[-1].stop)
-        if not job.verdict.routes.meet(conducts, is_judged=job.is_judged):
-            raise Stale
-        counts.store()
-        joined = self._joiner.finish()
-        self._finish_early(job)
-        paths = list(self._joiner.differentiable)
-        if self._kept is not None and paths:
-            self._room.saved.note(self._kept[0])
-            self._state.prepare_replay(call.modules)
-            self._output_paths = paths
-            outputs = self._attach([joined.leaves[path] for path in paths], call.inputs)
-            joined.leaves.update(zip(paths, outputs, strict=True))
-            feeding = [joined.leaves[path] for path in paths if path in self._feeding]
-            observed.watch(feeding, partial(_unobservable, self._name, self._lessons))
-        twins = {a: joined.leaves[b] for a, b in self._joiner.twins.items()}
-        outcome = joined.build(joined.leaves | twins)
-        return deliver(outcome, (call.args, call.kwargs), call.tree, self._recipe.layout)
+    def _cut(self, inputs: Leaves, window: range) -> Leaves:
+        return cut(inputs, self._recipe.layout, window)
 
-    def _attach(self, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
-        """The step may yet edit an input that the model itself did not save, so none is checked."""
-        found, save = self._saved, self._room.saved.save
-
-        def pack(tensor: Tensor) -> Saved:
-            saved = save(tensor)
-            found.append(weakref.ref(saved))
-            return saved
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, Saved.unchecked):
-            return _Pieces.apply(self, outputs, len(inputs), *inputs, *self._weights.trainable)
-
-    def _run_piece(self, job: Job, window: range) -> Conduct:
-        recipe, call = self._recipe, job.call
-        piece, inputs = with_new_leaves(recipe.layout.cut(call.tree, window))
-        settings = Settings(self._devices, self._reads)
-        shared = (t for path, t in piece.tensors().items() if not recipe.layout.cuts(path))
-        reductions = Reductions(constants=[each for each in shared if not each.requires_grad])
-        # A new term shows as a new route, unless there is no graph or there are too many routes.
-        learns = self._traces or not call.has_graph or job.verdict.routes.depend_on_data
-        following = reductions.following(self._lessons.own_loss.makes_terms, learns=learns)
-        conduct = Conduct()
-        with self._weights.swapped(self._stand_ins), without_cast_cache():
-            try:
-                with following if recipe.joining.reduces else nullcontext(), conduct.listening():
-                    result, trace = self._call(piece, window)
-            except Exception as error:
-                if isinstance(error, Unfit) or failure_of(error) or not may_be_the_cut(error):
-                    raise
-                raise Unfit(FAILS) from None  # if the whole batch fails too, that will be seen
-        job.has_run_a_piece = True
-        conduct.check((*call.weights.all, *self._state.uncopied, *call.inputs))
-        outputs = {path: out for path, out in result.tensors().items() if out.requires_grad}
-        if window.start == 0:
-            self._expect_backward(job, result, outputs)
-        divisors = divisors_of(result, reductions)
-        self._joiner.add(window, result, divisors)
-        graph = survey(outputs, [*self._stand_ins, *inputs.values()])
-        self._feeding, conduct.nodes = self._feeding | graph.feeding, graph.nodes
-        conduct.route = trace.route if trace and not job.plan.recompute else None  # which adds ours
-        self._check_effects(job, conduct, len(graph.strangers))
-        if call.has_graph:
-            self._replays.append((settings, Fingerprint(outputs, trace)))
-            self._kept = outputs, inputs
-        if self._early is not None and self._early.path in outputs and is_linear(graph.nodes):
-            job.went_backward, loss = True, outputs[self._early.path]
-            self._go_early(
-                job, window, loss, self._early.upstream(loss, divisors[self._early.path])
+    def first_pass(self, call: Call, snapshot: Snapshot) -> Any:
+        recipe, samples, runs, ways, is_new = self._recipe, self._windows[-1].stop, [], {}, False
+        tracking = (norm for norm in call.batch_norms if norm.running_mean is not None)
+        statistics = [each for norm in tracking for each in (norm.running_mean, norm.running_var)]
+        means = list(map(torch.zeros_like, statistics))
+        try:
+            for window in self._windows:
+                self._kept = None
+                snapshot.restore()  # so that what all pieces change alike counts once
+                watch = Watch(call.traits, snapshot.small)
+                outcome, changes, graph = self._first_run(window, watch, snapshot)
+                runs.append((len(window), changes))
+                is_known = {*(watch.sites or ()), *changes} <= recipe.known
+                if not is_known or tuple(watch.answers) not in ways:
+                    ways[tuple(watch.answers)], is_new = window, is_new or not is_known
+                for mean, tensor in zip(means, statistics, strict=True):
+                    mean.add_(tensor, alpha=len(window) / samples)
+        finally:
+            finish_copies()
+        if is_new or (len(ways) > 1 and frozenset(ways) not in recipe.known):
+            recipe.suspects = list(ways.values())
+            raise Unfit("goes another way in its pieces than it did when it was checked")
+        for key in compare_changes(runs):
+            snapshot.put(key, torch.Size([samples, *changes[key][1:]]))
+        for mean, tensor in zip(means, statistics, strict=True):
+            tensor.data.copy_(mean)
+        joined, twins, self.largest = self._joiner.finish(), self._joiner.twins, watch.largest
+        self._outputs = list({p: None for group in self.groups for p in group if p not in twins})
+        if self._outputs:
+            call.traits.reads_outputs = True  # until a backward says otherwise: none may come
+            values = [joined[path] for path in self._outputs]
+            results = _Pieces.apply(self, values, *self._inputs.values(), *self._weights.trainable)
+            joined |= dict(zip(self._outputs, results, strict=True))
+            forbid_observing(
+                [joined[path] for path in self._outputs if path in graph.feeding], call
             )
-        else:
-            self._drop_early(job)
-        return conduct
+        return deliver(outcome, joined | {a: joined[b] for a, b in twins.items()}, call.tree)
 
-    def _expect_backward(self, job: Job, result: Tree, outputs: dict[Path, Tensor]) -> None:
-        """If only the model's own loss will get a gradient, nobody may need its other outputs."""
-        known, recipe, plan, room = self._lessons.own_loss, self._recipe, job.plan, self._room
-        losses = losses_among(outputs, recipe.joining)
-        if not (losses and known.is_alone and plan.exact):
-            return
-        joined = bytes_in(result.tensors().values()) * plan.pieces
-        space = _device.room(self._devices) or math.inf
-        if joined > _LARGE_OUTPUTS * space and self._pins:
-            self._joiner.unread = room.store
-        is_plain = not plan.recompute and not plan.uses_host and (known.fits or not job.is_finest)
-        if is_plain and known.path in losses and known.scale is not None:
-            self._early = EarlySum(known.path, recipe.joining, known.scale, is_half=recipe.is_half)
-            job.went_backward = True
+    def _first_run(
+        self, window: range, watch: Watch, snapshot: Snapshot
+    ) -> tuple[Tree, Changes, Graph]:
+        inputs, counts = as_leaves(self._cut(self._inputs, window)), Counts(watch)
+        rules = (rule for rule in self._recipe.rules.values() if isinstance(rule, Weighting))
+        watch.sites, replay = set(), Replay(self._replays, snapshot)
+        watch.around = {count.site: counts for rule in rules for _, count in rule.kinds if count}
+        try:
+            outcome = self._call(inputs, watch, self._stand_ins)
+        except Exception as error:
+            if isinstance(error, Unfit) or recognise(error) or not may_be_the_cut(error):
+                raise
+            raise Unfit(FAILS) from None  # if the whole batch fails too, that will be seen
+        finally:
+            watch.around = {}
+        check_effects(watch, changes := snapshot.changes())
+        outputs = {path: each for path, each in outcome.tensors().items() if each.requires_grad}
+        graph = Graph(outputs, (*self._stand_ins, *inputs.values()), watch)
+        replay.note(outputs.values(), watch.trace)
+        if self._hopes and not self._pieces:
+            self._expect_only_the_loss(outputs, graph)
+        self._pieces.append(replay)
+        self._joiner.add(outcome, counts.found)
+        self.groups = groups_of(outputs) if window is self._windows[-1] else []
+        if self.early is None:
+            self._kept = outputs, inputs
+        elif torch.is_tensor(amount := self._joiner.amount(self.early[0])) or amount:
+            loss = outputs[self.early[0]]  # a mean over nothing is NaN, and so is passed over
+            with private.without_autocast():
+                go_backward(
+                    [loss], [self.early[1].to(loss.device).mul(amount).to(loss).view_as(loss)]
+                )
+            self._add_input_gradients(window, inputs)
+        finish_copies()  # its rows have left meanwhile
+        outcome.take_tensors()
+        return outcome, changes, graph
 
-    def _go_early(self, job: Job, window: range, loss: Tensor, upstream: Tensor | None) -> None:
-        assert self._kept is not None
-        if upstream is not None:
-            # The last graph stays, so that a second pass would find all as it expects.
-            is_last = window is self._windows[-1]
-            with self._weights.swapped(self._stand_ins), private.without_autocast():
-                go_backward([loss], [upstream], keep_graph=is_last)
-            self._room.store.transit.finish()  # its rows have left meanwhile
-            self._add_inputs(window, self._kept[1], job.call.tree.leaves, self._input_sums)
+    def _call(self, inputs: Leaves, watch: Watch, weights: list[Tensor]) -> Tree:
+        def forward(args: Any, kwargs: Any) -> Any:
+            with watch.watching():
+                return self._run(args, kwargs, watch)
 
-    def _finish_early(self, job: Job) -> None:
-        # Until a backward says so, for none may come, or another call may come first.
-        self._lessons.own_loss.is_alone = False
-        early, joiner = self._early, self._joiner
-        if early and early.is_weighted_as(joiner.weights[early.path], joiner.totals[early.path]):
-            sums = [*map(self._input_sums.get, self._input_paths)]
-            early.keep(sums + [each.grad for each in self._stand_ins], self._room.saved)
-            self._clear_sums()
-        else:
-            self._drop_early(job)
-        self._lessons.own_loss.went_early = job.went_backward
+        with self._weights.swapped(weights):
+            return run_piece(forward, self._arguments, inputs)
 
-    def _drop_early(self, job: Job) -> None:
-        if self._early is not None:
-            self._early, job.went_backward = None, False
-            self._clear_sums()
+    def _expect_only_the_loss(self, outputs: Leaves, graph: Graph) -> None:
+        size = bytes_in(outputs.values()) * len(self._windows)
+        room = (size > 2**20 and _device.room(self._replays.devices)) or math.inf
+        self._joiner.to_host = size > _LARGE_OUTPUTS * room  # since nobody may read them
+        path = next((path for path, each in outputs.items() if self._is_loss(path, each)), None)
+        if self._is_plain and path is not None and graph.is_all_there:
+            scale = self._replays.traits.loss_scale
+            if scale is None:
+                scale = _widened(torch.ones_like(outputs[path])) / self._windows[-1].stop
+            self.early = path, scale.where(scale.abs().log2().abs() < 40, 1)
+
+    def _is_loss(self, path: Path, value: Tensor) -> bool:
+        return isinstance(self._recipe.rules.get(path), Weighting) and value.numel() == 1
+
+    def backward(self, gradients: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+        upstream = {p: g for p, g in zip(self._outputs, gradients, strict=True) if g is not None}
+        if not private.backward_keeps_graph():
+            self.groups = [each for each in self.groups if each.isdisjoint(upstream)]
+        try:
+            if not self._scale_early_sums(upstream):
+                self._clear_sums()
+                with intercept.handling(None):
+                    if torch.is_grad_enabled():
+                        return self._backward_with_graph(upstream)
+                    self._second_pass(upstream)
+            sums = [each.grad for each in self._stand_ins]
+            for index, weight in enumerate(self._weights.trainable):
+                if weight.is_leaf and sums[index] is weight.grad is not None:
+                    sums[index] = weight.new_zeros(()).expand_as(weight)  # its hooks must fire
+            return [*map(self._input_sums.get, self._inputs), *sums]
+        finally:
+            self._clear_sums()  # so that autograd may take them without a copy
 
     def _clear_sums(self) -> None:
         self._input_sums = {}
         for each in self._stand_ins:
             each.grad = None
 
-    def _take_early(self, upstream: Leaves) -> list[Any] | None:
-        """Learn where the gradient has come in. Return the early sums, if they are what it asks."""
-        early, self._early, known = self._early, None, self._lessons.own_loss
-        given = [path for path, gradient in upstream.items() if gradient is not None]
-        is_loss = len(given) == 1 and bool(losses_among(given, self._recipe.joining))
-        known.is_alone = is_loss and not torch.is_grad_enabled()
-        path = known.path = given[0] if known.is_alone and upstream[given[0]].numel() == 1 else None
-        if path is None:
-            return None
-        known.scale = per_count(upstream[path], self._joiner.totals[path])
-        inputs = (saved for reference in self._saved if (saved := reference()))
-        if early is None or early.path != path or not self._originals.are_untouched(inputs):
-            return None
-        sums = early.take(known.scale)
-        if sums is not None and self.is_spent and not private.backward_keeps_graph():
-            self._kept = None
-        return sums
+    def _scale_early_sums(self, upstream: Leaves) -> bool:
+        """Learn where the gradient has come in. Say whether the early sums are what it asks for."""
+        early, self.early, traits = self.early, None, self._replays.traits
+        is_alone = len(upstream) == 1 and self._is_loss(*next(iter(upstream.items())))
+        traits.reads_outputs = not is_alone or torch.is_grad_enabled()
+        if traits.reads_outputs:
+            return False
+        ((path, gradient),) = upstream.items()
+        traits.loss_scale = _widened(gradient) / nonzero(self._joiner.total(path))
+        if early is None or early[0] != path or not self._replays.are_untouched:
+            return False
+        factor, sums = traits.loss_scale / early[1], [each.grad for each in self._stand_ins]
+        found = [each for each in (*self._input_sums.values(), *sums) if each is not None]
+        if self._recipe.is_half:  # this waits for the card, as a GradScaler is about to
+            dense = [each.coalesce().values() if each.is_sparse else each for each in found]
+            peaks = private.norm_of_each([factor, *filter(torch.numel, dense)], math.inf)
+            peak = torch.stack([each.to(factor) for each in peaks])
+            if not peak.isfinite().all() & (peak[0] <= _MOST_DRIFT):
+                return False
+        for device, dtype in {(each.device, each.dtype) for each in found}:
+            group = [each for each in found if (each.device, each.dtype) == (device, dtype)]
+            private.multiply_all(group, factor.to(device, dtype.to_real()))
+        return True
 
-    def _check_effects(self, job: Job, conduct: Conduct, strangers: int) -> None:
-        """Raise if a piece has done what the few samples of the trials did not."""
-        may_wait = job.checks or bool(conduct.branches) or self._card is None
-        changes = self._state.changes(contents=may_wait) if job.plan.exact else {}
-        objections = [keeps(key) for key in changes if key not in self._recipe.changes]
-        objections += [Unfit(STRANGER)] * (strangers > self._recipe.scratch_leaves)
-        if objections:
-            raise objections[0] if job.is_judged else Stale
+    def _second_pass(self, upstream: Leaves) -> None:
+        if self._thread in adding_up:  # then add to earlier gradients, which spares a second copy
+            for weight, stand_in in zip(self._weights.trainable, self._stand_ins, strict=True):
+                earlier = weight.grad if weight.is_leaf and not private.hooks_of(weight) else None
+                stand_in.grad = None if earlier is None or earlier.is_sparse else earlier
+        for index, window in reversed(list(enumerate(self._windows))):
+            (outputs, inputs), self._kept = self._kept or ({}, {}), None
+            with self._replays.originals() if not outputs else private.NO_MODE:
+                inputs = inputs or as_leaves(self._cut(self._inputs, window))
+                outputs = outputs or self._replay(index, inputs, self._stand_ins)
+            with self._weights.swapped(self._stand_ins):
+                go_backward(*self._roots(index, outputs, upstream))
+            self._add_input_gradients(window, inputs)
+        self._replays.check()
 
-    def _call(self, piece: Tree, window: range) -> tuple[Tree, Trace | None]:
-        trace = Trace() if self._traces else None
-
-        def forward(args: Any, kwargs: Any) -> Any:
-            with trace or nullcontext():
-                return self._forward(args, kwargs)
-
-        outcome = collect(forward, piece, self._recipe.layout)
-        return self._recipe.joining.open(outcome, window), trace
-
-    def backward(
-        self, saved: tuple[Tensor, ...], gradients: tuple[Tensor | None, ...]
-    ) -> list[Any]:
-        inputs = dict(zip(self._input_paths, saved, strict=True))
-        inputs |= self._template.tensors()
-        upstream = dict(zip(self._output_paths, gradients, strict=True))
-        self._repeats = Repeats(self._lessons, self._name)
-        if self._kept is not None:
-            unused = [out for path, out in self._kept[0].items() if upstream.get(path) is None]
-            used = (out for path, out in self._kept[0].items() if upstream.get(path) is not None)
-            self.is_spent = not unused or not stands_apart(unused, used)
-        if self.is_spent:
-            self._originals.release()
-        if (early := self._take_early(upstream)) is not None:
-            return early
-        with intercept.handling(None):
-            if torch.is_grad_enabled():
-                return self._backward_with_graph(inputs, self._weights.trainable, upstream)
-            return self._second_pass(inputs, upstream)
-
-    def _second_pass(self, inputs: Leaves, upstream: Leaves) -> list[Any]:
-        sums: Leaves = {}
-        of_weights, lessons = GradientSums(self._weights.trainable, self._stand_ins), self._lessons
-        try:
-            for index in reversed(range(len(self._windows))):
-                lessons.merges_sums |= fallback.has_spilled()
-                if self._room.may_merge_sums and (lessons.merges_sums or not self._can_spill):
-                    of_weights.merge()
-                with self._weights.swapped(self._stand_ins):
-                    self._backward_piece(index, inputs, upstream, sums)
-            self._repeats.check()
-            return [*map(sums.get, inputs), *of_weights.still_to_add()]
-        finally:
-            of_weights.clear()  # so that autograd may take the sum without a copy
-
-    def _backward_piece(self, index: int, inputs: Leaves, upstream: Leaves, sums: Leaves) -> None:
-        if self._kept is not None:
-            (outputs, leaves), self._kept = self._kept, None
-        else:
-            with self._as_it_was(index):
-                piece, leaves = with_new_leaves(self._cut(inputs, index))
-                outputs = self._replay(index, piece)
-        go_backward(*self._roots(index, outputs, upstream))
-        self._add_inputs(self._windows[index], leaves, inputs, sums)
-
-    def _add_inputs(self, window: range, leaves: Leaves, inputs: Leaves, sums: Leaves) -> None:
-        dims = dict(self._recipe.layout.dims)
-        for path, leaf in leaves.items():
-            gradient, leaf.grad = leaf.grad, None
-            if gradient is None:
-                continue
-            if path not in dims:
-                sums[path] = sums[path] + gradient if path in sums else gradient
-                continue
-            if path not in sums:
-                sums[path] = torch.zeros_like(inputs[path])
-            sums[path].narrow(dims[path], window.start, len(window)).copy_(gradient)
-
-    def _backward_with_graph(
-        self, inputs: Leaves, weights: list[Tensor], upstream: Leaves
-    ) -> list[Any]:
+    def _backward_with_graph(self, upstream: Leaves) -> list[Tensor | None]:
         """Serve ``create_graph=True``. Every piece's graph stays alive."""
-        self._kept = None
-        inputs = {path: tensor.view_as(tensor) for path, tensor in inputs.items()}
-        weights = [tensor.view_as(tensor) for tensor in weights]
-        targets = [*inputs.values(), *weights]
-        wanted = [index for index, tensor in enumerate(targets) if tensor.requires_grad]
-        sums: list[Any] = [None] * len(targets)
-        for index in range(len(self._windows)):
-            with self._weights.swapped(weights):
-                with self._as_it_was(index):
-                    outputs = self._replay(index, self._cut(inputs, index))
-                roots, shares = self._roots(index, outputs, upstream)
-                found = roots and torch.autograd.grad(
-                    roots,
-                    [targets[i] for i in wanted],
-                    shares,
-                    create_graph=True,
-                    allow_unused=True,
-                )
-            for slot, gradient in zip(wanted, found, strict=False):
-                if gradient is not None:
-                    sums[slot] = gradient if sums[slot] is None else sums[slot] + gradient
-        self._repeats.check()
-        return sums
+        self._kept, roots, shares = None, [], []
+        inputs = {path: each.view_as(each) for path, each in self._inputs.items()}
+        weights = [each.view_as(each) for each in self._weights.trainable]
+        for index, window in enumerate(self._windows):
+            with self._replays.originals():
+                outputs = self._replay(index, self._cut(inputs, window), weights)
+            for found, more in zip(
+                (roots, shares), self._roots(index, outputs, upstream), strict=True
+            ):
+                found += more
+        self._replays.check()
+        wanted = [each for each in (*inputs.values(), *weights) if each.requires_grad]
+        sums = iter(torch.autograd.grad(roots, wanted, shares, None, True, allow_unused=True))
+        return [next(sums) if t.requires_grad else None for t in (*inputs.values(), *weights)]
 
-    @contextmanager
-    def _as_it_was(self, index: int) -> Iterator[None]:
-        """Only a replay's forward sees the past. Its backward sees the present, as any does."""
-        inputs = (saved for reference in self._saved if (saved := reference()))
-        self._repeats.require(not self._originals.are_lost(inputs))
-        with self._originals.again(), self._state.again(), self._replays[index][0].again():
-            yield
-
-    def _cut(self, inputs: Leaves, index: int) -> Tree:
-        tree = Tree(self._template.root, self._template.leaves | inputs)
-        return self._recipe.layout.cut(tree, self._windows[index])
-
-    def _replay(self, index: int, piece: Tree) -> dict[Path, Tensor]:
-        settings, fingerprint = self._replays[index]
-        result, trace = self._call(piece, self._windows[index])
-        outputs = {path: out for path, out in result.tensors().items() if out.requires_grad}
-        self._repeats.add(fingerprint, Fingerprint(outputs, trace), settings.coarsest)
-        return outputs
+    def _replay(self, index: int, inputs: Leaves, weights: list[Tensor]) -> Leaves:
+        with self._pieces[index].again() as watch:
+            outputs = self._call(inputs, watch, weights).tensors()
+        self._pieces[index].compare(outputs.values(), watch.trace)
+        return {path: each for path, each in outputs.items() if each.requires_grad}
 
     def _roots(self, index: int, outputs: Leaves, upstream: Leaves) -> tuple[list[Any], list[Any]]:
-        shares = {
-            path: self._joiner.share(path, index, gradient)
-            for path, gradient in upstream.items()
-            if gradient is not None and path in outputs
-        }
+        shares = {p: self._joiner.share(p, index, g) for p, g in upstream.items() if p in outputs}
         paths = [path for path, share in shares.items() if share is not None]
         return [outputs[path] for path in paths], [shares[path] for path in paths]
+
+    def _add_input_gradients(self, window: range, inputs: Leaves) -> None:
+        for path, leaf in inputs.items():
+            if leaf.requires_grad and leaf.grad is not None:
+                if path not in self._input_sums:
+                    self._input_sums[path] = torch.zeros_like(self._inputs[path])
+                dim, total = dict(self._recipe.layout).get(path), self._input_sums[path]
+                (total if dim is None else total.narrow(dim, window.start, len(window))).add_(
+                    leaf.grad
+                )
+
+
+def _widened(gradient: Tensor) -> Tensor:
+    return gradient.reshape(()).to(torch.promote_types(gradient.dtype, torch.float32))
 
 
 class _Pieces(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, split: Split, outputs: list[Tensor], inputs: int, *tensors: Tensor
-    ) -> Any:
-        ctx.split, ctx.inputs = split, None
+    def forward(ctx: Any, split: Split, outputs: list[Tensor], *tensors: Tensor) -> Any:
+        ctx.split = split
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors[:inputs])
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        saved, split = ctx.inputs or ctx.saved_tensors, ctx.split
+        if (split := ctx.split) is None:
+            raise RuntimeError("Trying to backward through the graph a second time.")
         try:
-            return None, None, None, *split.backward(saved, gradients)
-        finally:
-            # The node lives as long as the loss does, often into the next step.
-            if not private.backward_keeps_graph():
-                ctx.split, ctx.inputs = (None, None) if split.is_spent else (split, saved)
-
-
-def _unobservable(name: str, lessons: Lessons) -> Exception:
-    lessons.never_split = "has one output computed from another, and the step asks for its gradient"
-    return guard_error(
-        None,
-        f"{name} {lessons.never_split}. That gradient cannot be had from a split batch.",
-        "The weights are unchanged. Later steps will use another plan: run this one again.",
-    )
+            return None, None, *split.backward(gradients)
+        finally:  # the node lives as long as the loss does, often into the next step
+            ctx.split = split if split.groups else None

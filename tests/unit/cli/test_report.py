@@ -41,7 +41,7 @@ def test_a_report_after_a_kill(tmp_path, monkeypatch, capsys):
     write_log()
     assert main(["report", str(log), "--plot", str(tmp_path / "out.png")]) == 0
     printed = capsys.readouterr().out
-    assert "steps 7, approximate 1, recoveries 2" in printed and "skipped: 1" in printed
+    assert "steps 7, approximate 1, recoveries 1" in printed and "skipped: 1" in printed
     assert [row[1:] for row in rows(printed)] == [
         ["whole", "all", "yes"],
         ["split", "128", "yes"],

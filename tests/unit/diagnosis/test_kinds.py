@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from oomguard._diagnosis.kinds import Kind, classify
+from oomguard._diagnosis.wordings import Kind, classify
 from oomguard._errors import recognise
 
 

@@ -7,7 +7,7 @@ from oomguard import ApproximateStepWarning, OOMGuardError, accumulate, events, 
 
 import smallcard
 from harness import measure, room
-from parts import Step, assert_same, mlp
+from parts import Step, assert_same, mlp, sizes_seen_by
 from sampling import sample
 from zoo import ZOO
 
@@ -117,11 +117,6 @@ def test_any_failed_allocation_leaves_it_exact(case):
         assert_same(found.outcome, expected.outcome)
 
 
-def test_each_piece_runs_once_when_the_size_is_known():
-    model, sizes = mlp(), []
-    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
-    loss = accumulate(lambda x: model(x).mean(), torch.randn(10, 8), micro_batch=4)
-    assert sizes == [4, 3, 3] and not loss.requires_grad
 
 
 def test_a_batch_with_no_label_adds_nothing():
@@ -146,13 +141,6 @@ def test_cutting_a_batch_norm_model_warns_unless_exact_forbids_it():
     assert_same(found.outcome, measure(lambda: samples(plainly, nn.BatchNorm1d)).outcome)
 
 
-@pytest.mark.parametrize("count", [6, 7])
-def test_batch_norm_is_never_given_a_single_sample(count):
-    model, sizes = mlp(extra=nn.BatchNorm1d), []
-    model.register_forward_hook(lambda _, args, out: sizes.append(len(out)))
-    with pytest.warns(ApproximateStepWarning):
-        accumulate(lambda x: model(x).square().mean(), torch.randn(count, 8), micro_batch=1)
-    assert sum(sizes) == count and min(sizes) == 2
 
 
 def test_what_one_model_taught_is_not_applied_to_another():
@@ -198,17 +186,6 @@ def test_a_loss_fn_that_has_edited_its_batch_is_not_called_again():
     assert_same(found.outcome, expected.outcome)
 
 
-def test_a_model_that_cannot_be_checked_is_not_cut_in_silence():
-    def make(run, **options):
-        step = ZOO["large_queue_in_a_buffer"]()
-        model, x = step.modules[0], torch.randn(192, 8)
-        model.run = lambda m, x: m.second(m.queue.add_(1)[0] * m.first(x).softmax(0))
-        return Step([model], lambda: run(lambda x: model(x).square().mean(), x, **options))
-
-    with pytest.warns(ApproximateStepWarning, match="in place"):
-        measure(lambda: make(accumulate, micro_batch=48))
-    found = measure(lambda: make(accumulate, micro_batch=48, exact=True))
-    assert_same(found.outcome, measure(lambda: make(plainly)).outcome)
 
 
 def test_an_outer_guards_options_are_the_defaults():
@@ -217,3 +194,90 @@ def test_an_outer_guards_options_are_the_defaults():
         accumulate(lambda x: model(x).mean(), x)
         assert events()[-1].micro_batch == 4 and in_pieces(len, x) == [4, 4]
         assert in_pieces(len, x, micro_batch=None) == [8]
+
+
+def test_each_piece_runs_once_when_the_size_is_known():
+    model = mlp()
+    spy = sizes_seen_by(model)
+    for _ in range(2):
+        spy.take()
+        loss = accumulate(lambda x: model(x).mean(), torch.randn(10, 8), micro_batch=4)
+    assert spy.take() == [3, 3, 4] and not loss.requires_grad
+
+
+@pytest.mark.parametrize("count", [6, 7])
+def test_batch_norm_is_never_given_a_single_sample(count):
+    model = mlp(extra=nn.BatchNorm1d)
+    spy = sizes_seen_by(model)
+    with pytest.warns(ApproximateStepWarning):
+        for _ in range(2):
+            spy.take()
+            accumulate(lambda x: model(x).square().mean(), torch.randn(count, 8), micro_batch=1)
+    assert spy.take()[-3:] == [2, 2, count - 4]
+
+
+def test_a_model_that_cannot_be_checked_is_not_cut():
+    def make(run, **options):
+        model, x = ZOO["large_queue_in_a_buffer"]().modules[0], torch.randn(192, 8)
+        model.run = lambda m, x: m.second(m.queue.add_(1)[0] * m.first(x).softmax(0))
+        return Step([model], lambda: run(lambda x: model(x).square().mean(), x, **options))
+
+    found = measure(lambda: make(accumulate, micro_batch=48))
+    assert_same(found.outcome, measure(lambda: make(plainly)).outcome)
+
+
+def _tokens(out, y, **options):
+    return F.cross_entropy(out.flatten(0, 1), y.flatten(), **options)
+
+
+def _contrastive(out, y):
+    first, second = F.normalize(out[:, 0]), F.normalize(out[:, 1])
+    return F.cross_entropy(10 * first @ second.T, torch.arange(len(out)))
+
+
+LOSSES = {  # and whether the batch is cut outside the loss
+    "padded labels": (_tokens, True),
+    "smoothed labels": (lambda out, y: _tokens(out, y, label_smoothing=0.1), True),
+    "class weights": (lambda out, y: _tokens(out, y, weight=torch.arange(1.0, 5)), True),
+    "a sum": (lambda out, y: _tokens(out, y, reduction="sum"), True),
+    "a sum over the samples": (lambda out, y: _tokens(out, y, reduction="sum") / len(y), True),
+    "a mean times the samples": (lambda out, y: out.square().mean() * len(y), True),
+    "picked rows": (lambda out, y: F.cross_entropy(out[y >= 0], y[y >= 0]), True),
+    "a picked mean": (lambda out, y: out[y >= 0].square().mean(), True),
+    "a masked mean": (lambda out, y: (out.sum(2) * (y >= 0)).sum() / ((y >= 0).sum() + 1), True),
+    "the last token": (lambda out, y: out[torch.arange(len(y)), (y > 0).sum(1) % 16].mean(), True),
+    "a mean and a constant": (lambda out, y: out.square().mean() + 3, True),
+    "a sum and a constant": (lambda out, y: out.square().sum() + 3, False),
+    "two kinds of mean": (lambda out, y: _tokens(out, y) + out.square().mean(), False),
+    "one sample less": (lambda out, y: out.square().sum() / (len(out) - 1), False),
+    "contrastive": (_contrastive, False),
+    "labels by place": (lambda out, y: F.cross_entropy(out[:, 0], torch.arange(len(y)) % 4), False),
+    "weights by place": (lambda out, y: out.mean((1, 2)) @ torch.linspace(0, 1, len(y)), False),
+    "neighbours": (lambda out, y: (out[1:] - out[:-1]).square().mean(), False),
+    "the hardest half": (lambda out, y: out.mean((1, 2)).topk(len(y) // 2).values.mean(), False),
+    "dice": (lambda out, y: (out.sigmoid().sum(2) * y).sum() / out.sigmoid().sum(), False),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_weights_of_the_pieces_are_found_and_any_other_loss_sees_the_whole_batch(name):
+    def make(run):
+        model, x, y = mlp(depth=2), torch.randn(24, 16, 8), torch.randint(4, (24, 16))
+        y[torch.rand(24, 16) < torch.rand(24, 1) / 2] = y[6:12] = -100
+        options = {"micro_batch": 6, "batch_dim": 0}
+        return Step([model], lambda: run(lambda x, y: loss(model(x), y), x, y, **options))
+
+    loss, is_cut = LOSSES[name]
+    assert_same(measure(lambda: make(accumulate)).outcome, measure(lambda: make(plainly)).outcome)
+    assert [(e.where, e.plan) for e in events()] == [("accumulate" if is_cut else "forward", "split")]
+
+
+def test_an_explicit_weight_is_obeyed_where_the_loss_compares_samples():
+    def loss(x):
+        return _contrastive(model(x), None)
+
+    model, x = mlp(depth=2), torch.randn(24, 2, 8)
+    by_hand = sum(loss(piece) / 4 for piece in x.split(6))
+    expected = torch.autograd.grad(by_hand, list(model.parameters()))
+    assert_same(accumulate(loss, x, weight=len, micro_batch=6), by_hand.detach())
+    assert_same(tuple(each.grad for each in model.parameters()), expected)

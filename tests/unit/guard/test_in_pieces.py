@@ -10,7 +10,7 @@ from oomguard import OOMGuardError, events, in_pieces
 
 import smallcard
 from harness import peak_of, room
-from parts import assert_same, mlp
+from parts import Spy, assert_same, mlp
 
 Pair = namedtuple("Pair", "left right")
 
@@ -25,19 +25,19 @@ def test_a_batch_that_fits_is_handed_over_as_it_is():
 
 
 def test_it_finds_the_size_and_remembers_it():
-    x, sizes = torch.randn(101, 8), []
+    x, sizes = torch.randn(101, 8), Spy()
 
     def work(x):
-        sizes.append(len(x))
+        sizes.note(len(x))
         return widened(x)
 
     expected, refusals = widened(x), smallcard.card.refusals
     with room(0.3 * peak_of(lambda: widened(x))):
         assert_same(torch.cat(in_pieces(work, x)), expected)
-        assert smallcard.card.refusals > refusals and sizes[0] == 101
-        refusals, sizes[:] = smallcard.card.refusals, []
+        assert smallcard.card.refusals > refusals and sizes.take()[0] == 101
+        refusals = smallcard.card.refusals
         assert_same(torch.cat(in_pieces(work, x)), expected)
-    assert sizes == [26, 25, 25, 25] and smallcard.card.refusals == refusals
+    assert sizes.take() == [26, 25, 25, 25] and smallcard.card.refusals == refusals
     assert (events()[0].where, events()[0].plan, events()[0].exact) == ("in_pieces", "split", True)
 
 

@@ -1,11 +1,12 @@
 """What one failure teaches the loop, and for how long."""
 
+import queue
+
 import pytest
 import torch
 from torch import nn
 
 from oomguard import OOMGuardError, events, oomguard
-from oomguard._guard.scope import current_step
 
 from harness import room
 from parts import assert_same, build, mlp
@@ -22,8 +23,8 @@ def _raising(errors):
     """Return a model that raises each of ``errors`` once."""
 
     def fail(*_):
-        if errors:
-            raise errors.pop()
+        if not errors.empty():
+            raise errors.get()
 
     model = mlp()
     model.register_forward_pre_hook(fail)
@@ -32,25 +33,25 @@ def _raising(errors):
 
 @pytest.mark.parametrize(("steps_between", "second"), [(1, "split"), (30, "whole")])
 def test_a_fragmented_card_is_given_the_same_plan_again_but_not_often(steps_between, second):
-    errors = []
+    errors = queue.SimpleQueue()
     model = _raising(errors)
     for step in range(steps_between + 1):
-        errors += [_report("0 bytes", "7.00 GiB")] * (step % steps_between == 0)
-        with oomguard():
+        if step % steps_between == 0:
+            errors.put(_report("0 bytes", "7.00 GiB"))
+        with oomguard(host_memory=0), room(2**20):
             model(torch.randn(8, 8))
     assert [event.plan for event in events()] == ["whole", second]
 
 
-def test_a_host_that_was_short_is_spared_for_that_step_alone(monkeypatch):
-    model, x = _raising([_report("7.00 GiB", "1.00 MiB")]), torch.randn(8, 8)
-    monkeypatch.setattr("oomguard._memory.saved.is_movable", lambda tensor: True)
-    with oomguard():
-        loss, room = model(x).sum(), current_step().room
-        kept = room.saved.save(torch.empty(1024, device="meta"))
-        assert room.saved.sweep() == 0 and "host's memory" in room.saved.no_room
-        del kept
-        loss.backward()
-        assert not room.store.is_short
+
+
+def test_a_host_that_was_short_is_given_nothing_more_in_that_call():
+    errors, x = queue.SimpleQueue(), torch.randn(1, 1, 8)
+    for _ in range(50):
+        errors.put(_report("7.00 GiB", "1.00 MiB"))
+    with pytest.raises(OOMGuardError, match="host's memory") as caught, oomguard():
+        _raising(errors)(x)
+    assert "offloading" not in str(caught.value) and "overflow" not in str(caught.value)
 
 
 @pytest.mark.parametrize(("extra", "plan"), [(None, "split"), (nn.BatchNorm1d, "recompute")])

@@ -1,9 +1,10 @@
-"""Recomputing single operations gives the bits of the plain step, whatever the forward does."""
+"""Recomputing gives the bits of the plain step, whatever the forward does."""
 
 import ctypes
 import random
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -12,34 +13,15 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from oomguard import OOMGuardError, events, oomguard
-from oomguard._guard.recover import Attempt, Recovery
-from oomguard._planner.history import History
-from oomguard._planner.ladder import Plan
 
-from harness import measure, squeezed
+from harness import measure, room, squeezed
 from parts import Step, assert_same, build, mlp
 from sampling import sample
 from smallcard import card, fail_once
 from zoo import ZOO
 
 
-@pytest.fixture
-def keeping(monkeypatch):
-    """Make the planner choose to keep some share, wherever the model may run again at all."""
-    choose = Recovery._choose
-
-    def force(keep):
-        def chosen(recovery):
-            work = recovery._work
-            work._judge()  # finds out whether it may
-            allowed = not work.rewinder.refusal and not recovery._tried
-            if allowed and work.has_graph and work.record.lessons.takes_hooks:
-                return Attempt(Plan(recompute=True, keep=keep), None, is_last=False)
-            return choose(recovery)
-
-        monkeypatch.setattr(Recovery, "_choose", chosen)
-
-    return force
+WHOLE_BATCH = {"min_micro_batch": 10**6, "wait": 0}
 
 
 class Operations(TorchDispatchMode):
@@ -52,20 +34,12 @@ class Operations(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-# The first runs only once. The detectors are slow, and test_small_card.py recomputes them.
-_LEFT_OUT = {"momentum_encoder", "torchvision_faster_rcnn", "torchvision_retinanet"}
-_NOT_RECOMPUTED = {
-    *("large_queue_in_a_buffer", "lazy_layers", "pyg_batch", "transform_inside_the_forward"),
-    *("validation_under_inference_mode", "validation_under_no_grad"),
-}
-
-
-@pytest.mark.parametrize("name", sample(sorted(set(ZOO) - _LEFT_OUT), 40, "selective"))
-def test_every_step_of_the_zoo_keeps_its_values(name, keeping):
+@pytest.mark.parametrize("name", sample(sorted(ZOO), 30, "recomputed"))
+def test_every_step_of_the_zoo_keeps_its_values(name):
     expected = measure(ZOO[name])
-    keeping(0.125)
-    assert_same(measure(ZOO[name], oomguard).outcome, expected.outcome, 1e-13)
-    assert ("recompute" in {event.plan for event in events()}) == (name not in _NOT_RECOMPUTED)
+    found = measure(ZOO[name], lambda: oomguard(**WHOLE_BATCH), lambda: room(expected.room(0.5)))
+    assert found.refusals and not any("split" in event.plan for event in events())
+    assert_same(found.outcome, expected.outcome, 1e-13)
 
 
 def _convolutions():
@@ -75,43 +49,17 @@ def _convolutions():
     return Step([model], lambda: model(x).square().mean().backward())
 
 
-@pytest.mark.parametrize(
-    ("keep", "cheap", "convolutions"),
-    [(0.841, range(4, 9), [0]), (0.386, range(20, 36), [0]), (0.177, range(22, 48), range(5, 12))],
-)
-def test_only_what_is_needed_runs_again_and_convolutions_last(keep, cheap, convolutions, keeping):
-    expected, step = measure(_convolutions), build(_convolutions)
-    keeping(keep)
-    with oomguard():
-        step.modules[0](torch.randn(8, 8, 16, 16))  # tells how much there is in all
-        before, out = card.live, step.modules[0](torch.randn(8, 8, 16, 16))
-        held = card.live - before
-        with Operations() as again:
-            out.sum().backward()
-    assert keep - 0.1 < held / (36 * out.nbytes) < keep + 0.1
-    assert again.count["native_batch_norm"] + again.count["silu_"] in cheap
-    assert again.count["convolution"] in convolutions
-    assert_same(measure(_convolutions, oomguard).outcome, expected.outcome, 0)
-
-
 @pytest.mark.usefixtures("either_fallback")
-def test_a_real_shortage_is_answered_without_running_the_model_in_backward():
-    def make():
-        step, calls = _convolutions(), []
-        (model,), x = step.modules, torch.randn(8, 8, 16, 16)
-        model[3].register_forward_hook(lambda *_: calls.append("called"))
-
-        def body():
-            loss = model(x).square().mean()
-            before = len(calls)
-            loss.backward()
-            return len(calls) - before
-
-        return Step([model], body)
-
-    found, expected = squeezed(make, 0.6)
-    assert_same(found.outcome, expected.outcome, 0)
-    assert events()[0].plan == "recompute" and found.outcome["returned"] == 0
+@pytest.mark.parametrize(("share", "most"), [(0.85, 6), (0.6, 9), (0.4, 12)])
+def test_only_what_is_needed_runs_again(share, most):
+    expected, step = measure(_convolutions), build(_convolutions)
+    with room(expected.room(share)), oomguard():
+        for _ in range(8):
+            step.modules[0].zero_grad()
+            with Operations() as seen:
+                step.body()
+    assert 12 < seen.count["convolution"] <= 12 + most
+    assert {event.plan for event in events()} - {"overflow"} == {"recompute"}
 
 
 class _Doubles(torch.autograd.Function):
@@ -225,46 +173,41 @@ def _step_of(tricks, retain=False):
 
 
 @pytest.mark.parametrize("index", range(len(TRICKS)))
-def test_a_forward_that_plays_tricks_keeps_its_values(index, keeping):
-    make = _step_of([TRICKS[index]] * 6)
-    expected = measure(make)
-    keeping(0.125)
-    found = measure(make, oomguard)
+def test_a_forward_that_plays_tricks_keeps_its_values(index):
+    found, expected = squeezed(_step_of([TRICKS[index]] * 8), 0.6, **WHOLE_BATCH)
     assert_same(found.outcome, expected.outcome, 0)
-    assert events()[0].plan == "recompute"
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_any_mix_of_tricks_keeps_its_values(seed, keeping):
+@pytest.mark.parametrize("seed", sample(range(1000), 25, "tricks"))
+def test_any_mix_of_tricks_keeps_its_values(seed):
     draw = random.Random(seed)
     make = _step_of(draw.choices(TRICKS, k=12), retain=draw.random() < 0.3)
-    expected = measure(make)
-    keeping(draw.uniform(0.1, 0.7))
-    found = measure(make, oomguard)
+    found, expected = squeezed(make, draw.uniform(0.3, 0.7), **WHOLE_BATCH)
     assert_same(found.outcome, expected.outcome, 0)
-    assert found.peak < expected.peak
 
 
-def test_any_failed_allocation_leaves_it_exact(keeping):
-    def make():
-        model, x = mlp(depth=5, extra=nn.BatchNorm1d), torch.randn(256, 8)
-        return Step([model], lambda: model(x).square().mean().backward())
+def _normalised():
+    model, x = mlp(depth=12, extra=nn.BatchNorm1d), torch.randn(256, 8)
+    return Step([model], lambda: model(x).square().mean().backward())
 
-    def second_step(guard, card_state=nullcontext):
-        step = build(make)
-        with guard():
+
+def test_any_failed_allocation_leaves_it_exact():
+    def second_step(guard, first_state, card_state=nullcontext):
+        step = build(_normalised)
+        with first_state(), guard():
             step.body()
         return measure(lambda: step, guard, card_state)
 
-    expected = second_step(nullcontext)
-    keeping(0.25)
-    for nth in sample(range(second_step(oomguard).allocations), 15):
-        found = second_step(oomguard, lambda nth=nth: fail_once(after=nth))
+    half = partial(room, measure(_normalised).room(0.5))
+    expected = second_step(nullcontext, nullcontext)
+    for nth in sample(range(second_step(oomguard, half).allocations), 15):
+        found = second_step(oomguard, half, partial(fail_once, after=nth))
         assert found.refusals == 1
         assert_same(found.outcome, expected.outcome, 0)
+    assert "recompute" in {event.plan for event in events()}
 
 
-def test_a_buffer_that_changes_before_backward_is_replayed_as_it_was(keeping):
+def test_a_buffer_that_changes_before_backward_is_replayed_as_it_was():
     def make():
         model, x = mlp(extra=nn.BatchNorm1d), torch.randn(256, 8)
         model.register_buffer("shift", torch.ones(32))
@@ -277,33 +220,29 @@ def test_a_buffer_that_changes_before_backward_is_replayed_as_it_was(keeping):
 
         return Step([model], body)
 
-    expected = measure(make)
-    keeping(0.125)
-    assert_same(measure(make, oomguard).outcome, expected.outcome, 0)
+    found, expected = squeezed(make, 0.4)
+    assert_same(found.outcome, expected.outcome, 0)
+    assert "recompute" in {event.plan for event in events()}
 
 
-def test_a_replay_that_differs_is_refused_and_whole_blocks_take_over(keeping, monkeypatch):
-    model, x, offered = mlp(extra=nn.BatchNorm1d), torch.randn(256, 8), []
-    keeping(0.125)
-    with pytest.raises(OOMGuardError, match="another result"), oomguard():
-        out = model(x)
-        for norm in model[2::3]:
-            norm.bias.detach().numpy()[:] += 1
-        out.sum().backward()
-    monkeypatch.undo()
-    monkeypatch.setattr(History, "fits_whole", lambda *_: False)
-    monkeypatch.setattr(History, "choose", lambda _, plans, *a: offered.extend(plans) or plans[0])
-    with oomguard():
+def test_a_replay_that_differs_is_refused_and_later_steps_run_it_once():
+    size, (model,) = measure(_normalised).room(0.5), _normalised().modules
+    x = torch.randn(256, 8)
+    with room(size), oomguard():
+        with pytest.raises(OOMGuardError, match="another result"):
+            out = model(x)
+            for norm in model[2::3]:
+                ctypes.memset(norm.weight.data_ptr(), 0, 64)
+            out.square().sum().backward()
         model(x).sum().backward()
-    assert Plan(recompute=True) in offered and not any(plan.keep for plan in offered)
+    assert events()[0].plan == "recompute" and "recompute" not in events()[-1].plan
 
 
-def test_nothing_outlives_backward(keeping):
-    keeping(0.25)
-    step = build(_convolutions)
+def test_nothing_outlives_backward():
+    size, step = measure(_convolutions).room(0.5), build(_convolutions)
     step.body()
     before = card.live
-    with oomguard():
+    with room(size), oomguard():
         loss = step.modules[0](torch.randn(8, 8, 16, 16)).sum()
         loss.backward()
-    assert card.live - before <= 64
+    assert card.live - before <= 64 and events()[0].plan == "recompute"

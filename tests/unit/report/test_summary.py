@@ -9,7 +9,6 @@ from torch import nn
 
 from oomguard import ApproximateStepWarning, accumulate, events, oomguard, summary
 from oomguard._device import limits
-from oomguard._guard.footprint import Footprint
 from oomguard._report.pace import Pace
 from oomguard._report.summary import ledger
 from oomguard.testing import memory_limit
@@ -97,14 +96,3 @@ def test_a_step_is_compared_only_with_one_of_its_size(monkeypatch, elements, slo
     assert pace.times(True) == (3, pytest.approx(slowdown))
 
 
-def test_longer_batches_in_one_pass_are_not_measured_again_and_again(monkeypatch):
-    class OwnLoss(nn.Linear):
-        def forward(self, x):
-            return super().forward(x).square().mean()
-
-    model, measured, run = OwnLoss(8, 8), set(), Footprint.run
-    monkeypatch.setattr(Footprint, "run", lambda *given: measured.add(step) or run(*given))
-    for step, length in enumerate([4, 4, 4, 16, 16, 16]):  # noqa: B007
-        with oomguard(micro_batch=2):
-            model(torch.randn(8, length, 8)).backward()
-    assert measured == {0} and summary().activations_bytes > 8 * 16 * 8 * 8

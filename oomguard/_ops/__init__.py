@@ -1,1 +1,0 @@
-"""Single operations: one table of what is known about them."""

@@ -1,1 +1,0 @@
-"""Choose the next plan from what failed and what fitted. Pure logic: no tensor comes here."""
