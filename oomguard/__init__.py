@@ -4,27 +4,18 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.3.0"
-__all__ = [
-    "ApproximateStepWarning",
-    "OOMGuardError",
-    "accumulate",
-    "events",
-    "in_pieces",
-    "install",
-    "oomguard",
-    "summary",
-    "suspended",
-    "uninstall",
-]
 
 if TYPE_CHECKING:
-    from ._errors import ApproximateStepWarning, OOMGuardError
-    from ._guard.accumulate import accumulate
-    from ._guard.block import install, oomguard, uninstall
-    from ._guard.in_pieces import in_pieces
-    from ._guard.scope import suspended
-    from ._report.events import events
-    from ._report.summary import summary
+    from ._errors import ApproximateStepWarning as ApproximateStepWarning
+    from ._errors import OOMGuardError as OOMGuardError
+    from ._guard.accumulate import accumulate as accumulate
+    from ._guard.block import install as install
+    from ._guard.block import oomguard as oomguard
+    from ._guard.block import uninstall as uninstall
+    from ._guard.in_pieces import in_pieces as in_pieces
+    from ._guard.scope import suspended as suspended
+    from ._report.events import events as events
+    from ._report.summary import summary as summary
 
 # Names load on first use, so that the command line starts without importing torch.
 _HOMES = {
@@ -39,6 +30,7 @@ _HOMES = {
     "suspended": "._guard.scope",
     "uninstall": "._guard.block",
 }
+__all__ = list(_HOMES)
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -3,12 +3,9 @@
 import os
 import signal
 import sys
-import threading
 import traceback
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from types import FrameType
 
 import torch
 
@@ -17,9 +14,11 @@ from ._diagnosis.reading import Reading, read
 from ._diagnosis.wordings import Kind, classify
 
 _SCRIPT = "The following operation failed in the TorchScript interpreter"
+_REARRANGED = "The step was rearranged after an out of memory error."
 HOME, TORCH = (os.path.dirname(file) + os.sep for file in (__file__, torch.__file__))
 _read = lru_cache(maxsize=64)(read)  # the same shortage may come in every step
 _COMMANDS = os.path.join(HOME, "cli", "")  # they use the guard as any program would
+_passing: list["Failure | None"] = [None]
 
 
 @dataclass(frozen=True)
@@ -55,26 +54,9 @@ class Unfit(Exception):
     """A plan does not suit this model. The message completes "The model ..."."""
 
 
-class _Passing(threading.local):
-    def __init__(self) -> None:
-        self.last: list[Failure | None] = [None]
-
-
-_passing = _Passing()
-
-
-def passing_note() -> Callable[[BaseException], None]:
-    """Return a function that remembers an error for this thread, on whichever it is called.
-
-    TorchScript passes an error from a dispatch mode on without its text, and on CUDA it does so
-    from the thread that runs backward.
-    """
-    last = _passing.last
-
-    def note(error: BaseException) -> None:
-        last[0] = recognise(error)
-
-    return note
+def note_in_passing(error: BaseException) -> None:
+    """TorchScript passes on, without its text, an error that comes out of a dispatch mode."""
+    _passing[:] = [recognise(error)]
 
 
 def recognise(error: BaseException) -> Failure | None:
@@ -86,7 +68,7 @@ def recognise(error: BaseException) -> Failure | None:
         return recognise(inner)
     message = str(error).strip()
     if message.startswith(_SCRIPT) and message.endswith("RuntimeError:"):
-        return _passing.last[0]
+        return _passing[0]
     typed = isinstance(error, torch.OutOfMemoryError)
     kind = classify(message, default=Kind.DEVICE_OOM if typed else Kind.OTHER)
     # Of the host's shortages, only that of PyTorch's own allocator is about our tensors.
@@ -115,20 +97,15 @@ def is_from_a_signal(error: BaseException) -> bool:
 
 def guard_error(failure: Failure | None, verdict: str, *details: str) -> OOMGuardError:
     """Build our error: the original's first line, our verdict, then evidence and advice."""
-    first = (
-        failure.first_line if failure else "The step was rearranged after an out of memory error."
-    )
+    first = failure.first_line if failure else _REARRANGED
     return OOMGuardError("\n".join([first, f"oomguard: {verdict}", *(f"  {d}" for d in details)]))
 
 
 def user_frame() -> tuple[int, str]:
     """Return the nearest line outside oomguard and PyTorch: the caller's stacklevel, and a name."""
-    frame: FrameType | None = sys._getframe(1)
-    level = 1
-    while frame is not None:
+    for level, (frame, line) in enumerate(traceback.walk_stack(sys._getframe(1)), start=1):
         file = frame.f_code.co_filename
         is_library = file.startswith((HOME, TORCH)) and not file.startswith(_COMMANDS)
         if not is_library and os.path.basename(file) != "contextlib.py":
-            return level, f"{os.path.basename(file)}:{frame.f_lineno}"
-        frame, level = frame.f_back, level + 1
+            return level, f"{ascii(os.path.basename(file))[1:-1]}:{line}"
     return 1, ""

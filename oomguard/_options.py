@@ -25,7 +25,7 @@ _READERS: dict[str, tuple[Callable[[str], Any], str]] = {  # each with what it t
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Options:
     exact: bool = False
     micro_batch: int | None = None
@@ -59,11 +59,13 @@ class Options:
         return None if size is None else parse_size(size, "host_memory", least=0)
 
 
+NAMES = [each.name for each in fields(Options)]
+
+
 def checked(options: dict[str, Any]) -> Options:
     """Return the options that were passed on by name, and the others from the environment."""
-    names = [each.name for each in fields(Options)]
-    for name in options.keys() - names:
-        raise TypeError(f"there is no option {name!a}. The options are: {', '.join(names)}")
+    for name in options.keys() - NAMES:
+        raise TypeError(f"there is no option {name!a}. The options are: {', '.join(NAMES)}")
     return Options(**_completed(options))
 
 

@@ -3,12 +3,12 @@
 import importlib
 import importlib.util
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ._guard import stored
 from ._guard.failure import adopt
 from ._guard.scope import Scope
-from ._options import checked
+from ._options import NAMES, checked
 from ._report.events import Event, totals
 
 __all__ = ["OOMGuard"]
@@ -27,13 +27,7 @@ def _base() -> type:
     return type("Callback", tuple(bases), {})
 
 
-if TYPE_CHECKING:
-    _Callback: Any
-else:
-    _Callback = _base()
-
-
-class OOMGuard(_Callback):  # type: ignore[misc]
+class OOMGuard(_base()):  # type: ignore[misc]
     """Guard the whole of fit, validate, test and predict. The options are those of `oomguard`.
 
     The Trainer's loggers get ``oomguard/micro_batch`` and ``oomguard/recoveries``, and checkpoints
@@ -52,16 +46,8 @@ class OOMGuard(_Callback):  # type: ignore[misc]
         on_event: Callable[[Event], object] | None = None,
         host_memory: int | str | None = None,
     ) -> None:
-        options = {
-            "exact": exact,
-            "micro_batch": micro_batch,
-            "min_micro_batch": min_micro_batch,
-            "batch_dim": batch_dim,
-            "wait": wait,
-            "on_event": on_event,
-            "host_memory": host_memory,
-        }
-        self._options = checked({k: v for k, v in options.items() if v is not None})
+        given = exact, micro_batch, min_micro_batch, batch_dim, wait, on_event, host_memory
+        self._options = checked({k: v for k, v in zip(NAMES, given, strict=True) if v is not None})
         self._scope: Scope | None = None
         self._module: Any = None
         self._inherited: list[dict[str, Any]] = []  # from a checkpoint, until there is a module

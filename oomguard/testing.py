@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 
-from ._device import limits
+from ._device.limits import device_to_limit
 from ._sizes import parse_size
 
 __all__ = ["memory_limit"]
@@ -15,4 +15,4 @@ def memory_limit(size: int | str) -> AbstractContextManager[None]:
     Elsewhere it counts the tensors that this thread makes inside the block, and raises
     ``torch.OutOfMemoryError`` for the one that does not fit.
     """
-    return limits.limited(parse_size(size))
+    return device_to_limit().limited(parse_size(size))

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from .. import _fallback as fallback
 from .. import _torch_private as private
-from .accelerator import accelerators, accelerators_in_use
-from .interface import Device
+from .accelerator import Accelerator, accelerators, accelerators_in_use
 from .rehearsal import Rehearsal
 
 
-def holding(devices: Iterable[torch.device]) -> Sequence[Device]:
+def holding(devices: Iterable[torch.device]) -> Sequence[Accelerator | Rehearsal]:
     """Return what holds the tensors on ``devices``. Nothing counts the memory of a plain CPU."""
     return Rehearsal.active[-1:] or accelerators(devices)
 
@@ -29,7 +28,7 @@ def is_unlimited(devices: Iterable[torch.device]) -> bool:
 
 def on_host() -> int:
     """Return the bytes of the tensors that the host holds for any device."""
-    return int(fallback.state.held) + sum(each.spilled for each in Rehearsal.active[-1:])
+    return int(fallback.state.held) + sum(each.spilled() for each in Rehearsal.active[-1:])
 
 
 def note_weights(weights: list[Tensor]) -> None:

@@ -6,13 +6,23 @@ Nothing here creates a context, and only `Accelerator.synchronize` waits.
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
 from .. import _torch_private as private
-from .interface import Memory
 
 _KINDS = ("cuda", "xpu", "mps")
+
+
+class Memory(NamedTuple):
+    """A device's memory, in bytes."""
+
+    total: int
+    room: int  # what this process holds, plus what it could still get
+    allocated: int
+    reserved: int
+    outside: int = 0  # held by other processes and by libraries
 
 
 class Accelerator:
@@ -23,21 +33,21 @@ class Accelerator:
     def memory(self) -> Memory | None:
         if self.device.type == "mps":
             total, held = torch.mps.recommended_max_memory(), torch.mps.driver_allocated_memory()
-            return Memory(total, total, self.allocated(), held, peak=held)
+            return Memory(total, total, self.allocated(), held)
         try:
             free, total = self.backend.mem_get_info(self.device.index)
         except (AttributeError, RuntimeError):  # not every XPU can tell, nor a card with no context
             return None
         reserved, share = self.counted("reserved"), self.fraction()
         room = min(free + reserved, int(share * self.size()) if share < 1 else total)
-        peak, outside = self.counted("allocated", "peak"), total - free - reserved
-        return Memory(total, room, self.allocated(), reserved, peak, outside)
+        return Memory(total, room, self.allocated(), reserved, total - free - reserved)
 
     def allocated(self) -> int:
         is_mps = self.device.type == "mps"
         return int(torch.mps.current_allocated_memory()) if is_mps else self.counted("allocated")
 
     def counts(self, tensor: torch.Tensor) -> bool:
+        """Say whether ``tensor`` takes from its room, or would if it did not overflow."""
         return tensor.device == self.device
 
     @contextmanager
@@ -57,6 +67,7 @@ class Accelerator:
 
     @contextmanager
     def measured(self, peaks: list[int]) -> Iterator[None]:
+        """Append to ``peaks`` the least limit under which the block would fit."""
         self.backend.reset_peak_memory_stats(self.device.index)
         yield
         # The limit of cudaMallocAsync is on tensors, not on its pool.
@@ -111,7 +122,8 @@ def accelerators(devices: Iterable[torch.device]) -> list[Accelerator]:
 
 def accelerators_in_use() -> list[Accelerator]:
     """Return those on which this process holds memory."""
-    counts = {n: getattr(torch, n).device_count() for n in _KINDS[:2] if _is_started(n)}
+    backends = {name: getattr(torch, name) for name in _KINDS[:2]}
+    counts = {name: each.device_count() for name, each in backends.items() if each.is_initialized()}
     found = accelerators(torch.device(n, index) for n in counts for index in range(counts[n]))
     found = [each for each in found if each.counted("reserved")]
     if _is_available("mps") and torch.mps.current_allocated_memory():
@@ -121,10 +133,6 @@ def accelerators_in_use() -> list[Accelerator]:
 
 def best_device() -> torch.device:
     return torch.device(next(filter(_is_available, _KINDS), "cpu"))
-
-
-def _is_started(name: str) -> bool:
-    return bool(getattr(torch, name).is_initialized())
 
 
 def _is_available(name: str) -> bool:

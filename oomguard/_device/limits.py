@@ -9,40 +9,33 @@ import torch
 from torch import nn
 
 from .._machine import nvml
-from .accelerator import accelerator
-from .interface import Device
+from .accelerator import Accelerator, accelerator
 from .rehearsal import Rehearsal
 
 
-def _device_to_limit() -> Device:
+def device_to_limit() -> Accelerator | Rehearsal:
     if torch.cuda.is_available():
         return accelerator(torch.device("cuda", torch.cuda.current_device()))
     return Rehearsal()
 
 
 @contextmanager
-def limited(size: int) -> Iterator[None]:
-    with _device_to_limit().limited(size):
-        yield
-
-
-@contextmanager
 def measured(limit: int = 2**62) -> Iterator[list[int]]:
-    """Like `limited`, and put the block's peak into the yielded list when it ends."""
-    device, peaks = _device_to_limit(), list[int]()
+    """Let only ``limit`` bytes fit in the block. Its peak goes into the yielded list."""
+    device, peaks = device_to_limit(), list[int]()
     with device.limited(limit), device.measured(peaks):
         yield peaks
 
 
 @contextmanager
 def limited_from_first_use(size: int) -> Iterator[None]:
-    """Like `limited`, but leave CUDA alone until a module runs: the program may yet pick a card."""
+    """Leave CUDA alone until a module runs: the program may yet pick a card."""
     with ExitStack() as stack:
 
         def begin(*_: object) -> None:
             if not torch.compiler.is_compiling() and torch.cuda.is_initialized():
                 hook.remove()
-                stack.enter_context(limited(size))
+                stack.enter_context(device_to_limit().limited(size))
 
         if _has_card():
             hook = stack.enter_context(nn.modules.module.register_module_forward_pre_hook(begin))

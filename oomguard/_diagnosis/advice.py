@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import NamedTuple
 
 from .._sizes import format_size as size
+from .wordings import TRAINERS
 
 _WORTH_ADVICE = 0.2  # of all that is held
 _FULL = 0.9  # of the room
@@ -15,52 +16,6 @@ ON_CARD_0 = (
     "Load checkpoints with map_location='cpu', and call torch.cuda.set_device(local_rank) first."
 )
 _SHARING = "Several ranks are using card 0."
-_NAMES = {
-    "transformers": "Trainer",
-    "lightning": "Lightning",
-    "ultralytics": "Ultralytics",
-    "yolov5": "YOLOv5",
-}
-# By a part of a module's name. YOLOv5 also imports Ultralytics, and is a script when it is a clone.
-_MODULES = {
-    "yolov5.": "yolov5",
-    "ultralytics.engine.": "ultralytics",
-    "transformers.trainer": "transformers",
-    "lightning.": "lightning",
-    "pytorch_lightning.": "lightning",
-}
-_OPTIONS = {  # what each trainer calls a change
-    "transformers": {
-        "half weights": "from_pretrained(..., dtype=torch.bfloat16)",
-        "less state": "optim='adafactor'",
-        "batch": "per_device_train_batch_size, with more gradient_accumulation_steps",
-        "batch, no graph": "per_device_eval_batch_size",
-        "mixed": "fp16=True or bf16=True",
-        "pile, no graph": "eval_accumulation_steps=1, or preprocess_logits_for_metrics",
-    },
-    "lightning": {
-        "half weights": "precision='bf16-true'",
-        "batch": "the DataLoader's batch_size, with more accumulate_grad_batches",
-        "mixed": "precision='16-mixed'",
-        "pile": "self.log(), in place of a list of step outputs",
-        "pile, no graph": "self.log() or a metric, in place of a list of step outputs",
-    },
-    "ultralytics": {
-        "freeze": "freeze=10",
-        "no Adam": "optimizer=SGD",
-        "batch": "batch=",
-        "batch, no graph": "batch=",
-        "samples": "imgsz=",
-        "mixed": "amp=True",
-    },
-    "yolov5": {
-        "freeze": "--freeze 10",
-        "no Adam": "--optimizer SGD",
-        "batch": "--batch-size",
-        "batch, no graph": "--batch-size",
-        "samples": "--imgsz",
-    },
-}
 
 
 @dataclass(frozen=True)
@@ -77,7 +32,7 @@ class Case:
     other_tensors: int = 0
     other_processes: int = 0
     per_step: int = 0  # of the pile
-    pile_line: str | None = None
+    line: str | None = None  # that makes the pile
     ranks_share_card_0: bool = False
     loaded_onto_card_0: int = 0  # by this rank, from checkpoints
     trainer: str | None = None
@@ -132,8 +87,8 @@ def trainer_in_use(model: object, unwound: TracebackType | None = None) -> str |
     # A frame that held itself would keep its callers' tensors until the next collection.
     frames = (*traceback.walk_stack(sys._getframe(1)), *traceback.walk_tb(unwound))
     names = {str(frame.f_globals.get("__name__")) for frame, _ in frames}
-    found = (who for part, who in _MODULES.items() if any(n.startswith(part) for n in names))
-    return next(found, None)
+    homes = {who: tuple(each["modules"]) for who, each in TRAINERS.items()}
+    return next((who for who in homes if any(n.startswith(homes[who]) for n in names)), None)
 
 
 def against_a_pile(trainer: str | None, has_graph: bool) -> str:
@@ -142,13 +97,12 @@ def against_a_pile(trainer: str | None, has_graph: bool) -> str:
 
 
 def made_at(line: str | None) -> str:
-    return f"The tensors that stay were made at {ascii(line)[1:-1]}. " if line else ""
+    return f"The tensors that stay were made at {line}. " if line else ""
 
 
 def _option(trainer: str | None, change: str) -> str:
-    if trainer is None or change not in _OPTIONS[trainer]:
-        return ""
-    return f" ({_NAMES[trainer]}: {_OPTIONS[trainer][change]})"
+    known = TRAINERS.get(trainer or "", {})
+    return f" ({known['name']}: {known[change]})" if change in known else ""
 
 
 def _weights(case: Case) -> Holder:
@@ -191,10 +145,8 @@ def _activations(case: Case) -> Holder:
         change = "batch" if case.has_graph else "batch, no graph"
         fix = f"Use a smaller batch than {case.samples}: half as many samples save about {half}."
         fixes.append(fix + _option(trainer, change))
-    fix = (
-        f"Use smaller samples, such as shorter texts or smaller pictures: half saves about {half}."
-    )
-    fixes.append(fix + _option(trainer, "samples"))
+    fix = "Use smaller samples, such as shorter texts or smaller pictures: half saves about"
+    fixes.append(f"{fix} {half}.{_option(trainer, 'samples')}")
     if case.could_mix_precision:
         fix = f"Use mixed precision (torch.autocast), which saves up to {half}."
         fixes.append(fix + _option(trainer, "mixed"))
@@ -202,11 +154,9 @@ def _activations(case: Case) -> Holder:
 
 
 def _others(case: Case, against_neighbours: list[str]) -> Iterator[Holder]:
-    note = f"Memory held between steps grew by {size(case.per_step)} a step. "
+    note = f"Memory held between steps grew by {size(case.per_step)} a step. {made_at(case.line)}"
     fix = against_a_pile(case.trainer, case.has_graph)
-    yield Holder(
-        case.pile, "what earlier steps left", [fix], (note + made_at(case.pile_line)).strip()
-    )
+    yield Holder(case.pile, "what earlier steps left", [fix], note.strip())
     fix = (
         "Run a line that fails, such as 1/0, to replace that traceback. "
         "In a plain console, traceback.clear_frames(sys.last_traceback) does too."

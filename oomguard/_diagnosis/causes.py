@@ -3,20 +3,17 @@
 Pure logic. It serves the final error, the planner and the command line alike.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from .._sizes import format_size as size
 from .advice import ON_CARD_0
-from .reading import Reading
-from .wordings import FIXES, Kind
+from .reading import SIZES, Reading
+from .wordings import FIXES, VERDICTS, Kind
 
 _GIB = 2**30
 _LARGE_BLOCK = 20 * 2**20  # what the allocator may round a request up to
 OWN_OVERHEAD = 3 * 2**29  # more than a context and its libraries take outside the allocator
 _SMALLER = "Use smaller samples or a smaller model, mixed precision, or a card with more memory."
-_CARD_RAN_OUT = "The card's memory ran out."
-_HOST_RAN_OUT = "The host's memory ran out, not the card's."
-_CARD_IS_TAKEN = "Another process holds much of the card."
 _ADD_THE_GUARD = {
     "yolov5": "Add at the top of train.py: import oomguard.yolov5; oomguard.yolov5.patch()",
     "lightning": "Add oomguard.lightning.OOMGuard() to the Trainer's callbacks.",
@@ -30,7 +27,6 @@ class Facts:
 
     guarded: bool = False
     windows: bool = False
-    torch_version: tuple[int, ...] | None = None
     holders: str | None = None  # other processes on the card
     freer_card: str | None = None
     host_available: int | None = None
@@ -42,17 +38,24 @@ class Facts:
 class Diagnosis:
     cause: str | None  # None where the evidence does not decide it
     summary: str
-    evidence: list[str] = field(default_factory=list)
-    fixes: list[str] = field(default_factory=list)
+    evidence: list[str]
+    fixes: list[str]
 
 
 def diagnose(reading: Reading, facts: Facts | None = None) -> Diagnosis:
     facts = facts or Facts(guarded=reading.program == "oomguard", windows=reading.windows)
     if reading.kind in (Kind.FATAL, Kind.OTHER, Kind.MAYBE_OOM):
         return _not_certainly_memory(reading, facts)
-    is_foreign = reading.wording and reading.wording.program and not facts.is_advised
-    diagnosis = (_foreign if is_foreign else _BY_CAUSE[_cause(reading, facts)])(reading, facts)
-    diagnosis.evidence[:0] = _figures(reading)
+    if (wording := reading.wording) and wording.program and not facts.is_advised:
+        # For a program other than PyTorch, the table of wordings knows all that can be known.
+        name = "killed" if reading.kind is Kind.HOST_OOM else "undecided"
+        name = wording.cause if wording.cause in ("other_process", "host_memory") else name
+        diagnosis = Diagnosis(wording.cause, VERDICTS[name][0], [], [*FIXES[wording.program]])
+    else:
+        diagnosis = _by_cause(_cause(reading, facts), reading, facts)
+    sizes = {name: getattr(reading, name) for name in SIZES}
+    if known := [f"{size(value)} {name}" for name, value in sizes.items() if value is not None]:
+        diagnosis.evidence.insert(0, f"{', '.join(known)}.")
     if not facts.is_advised and (siblings := _ranks_on_card_0(reading)):
         held = f"{size(siblings[0])} {'each ' * (len(siblings) > 1)}"
         diagnosis.evidence.append(f"The job's other ranks seem to hold {held}on card 0.")
@@ -98,14 +101,6 @@ def _cause(reading: Reading, facts: Facts) -> str | None:
     return "too_large" if reserved + requested > total / 2 and free + others < requested else None
 
 
-def _figures(reading: Reading) -> list[str]:
-    names = ("requested", "free", "allocated", "reserved", "allowed", "total")
-    known = [
-        f"{size(value)} {name}" for name in names if (value := getattr(reading, name)) is not None
-    ]
-    return [f"{', '.join(known)}."] if known else []
-
-
 def _use_less(reading: Reading, facts: Facts) -> list[str]:
     if facts.is_advised:
         return []
@@ -124,132 +119,66 @@ def _subdivisions(batch: int | None, now: int | None) -> str:
     return f"Raise subdivisions in the .cfg file to {larger[0]}, which divides batch={batch}."
 
 
-def _foreign(reading: Reading, facts: Facts) -> Diagnosis:
-    """For a program other than PyTorch, the table of wordings knows all that can be known."""
-    assert reading.wording is not None and reading.wording.program is not None
-    cause, summary = reading.wording.cause, _CARD_RAN_OUT
-    if cause == "other_process":
-        summary = _CARD_IS_TAKEN
-    elif cause == "host_memory":
-        summary = _HOST_RAN_OUT
-    elif reading.kind is Kind.HOST_OOM:
-        summary = "The process was killed from outside, most often because the host's RAM ran out."
-    return Diagnosis(cause, summary, fixes=list(FIXES[reading.wording.program]))
+def _verdict(name: str, cause: str | None, before: list[str], after: list[str]) -> Diagnosis:
+    """The fixes that always apply come between those ``before`` and ``after``."""
+    summary, *fixes = VERDICTS[name]
+    return Diagnosis(cause, summary, [], [*before, *fixes, *after])
 
 
-def _too_large(reading: Reading, facts: Facts) -> Diagnosis:
-    summary = "The step needs more memory than the card has."
-    return Diagnosis("too_large", summary, fixes=_use_less(reading, facts))
-
-
-def _undecided(reading: Reading, facts: Facts) -> Diagnosis:
-    if reading.kind is Kind.HOST_OOM:
-        fixes = ["Give the DataLoader pin_memory=False.", *_host_memory(reading, facts).fixes]
-        return Diagnosis(None, "Pinned host memory ran out.", fixes=fixes)
-    look = ["Check whether another process is using the card: oomguard doctor"]
-    fixes = _use_less(reading, facts) + ([] if facts.guarded else look)
-    return Diagnosis(None, _CARD_RAN_OUT, fixes=fixes)
-
-
-def _other_process(reading: Reading, facts: Facts) -> Diagnosis:
-    listed = ", ".join(f"pid {pid} ({size(held)})" for pid, held in reading.processes)
-    evidence = [f"On the card: {holders}."] if (holders := facts.holders or listed) else []
-    if reading.total and reading.free is not None and reading.reserved is not None:
-        outside = reading.total - reading.free - reading.reserved
-        evidence.append(f"{size(outside)} is held outside this process's PyTorch.")
-    fixes = [f"Use {facts.freer_card}."] if facts.freer_card else []
-    fixes.append("Wait for that process or stop it, or choose another card: see oomguard doctor.")
-    fixes += ["Raise wait= to wait longer."] if facts.guarded else _use_less(reading, facts)[:1]
-    return Diagnosis("other_process", _CARD_IS_TAKEN, evidence, fixes)
+def _by_cause(cause: str | None, reading: Reading, facts: Facts) -> Diagnosis:
+    less = _use_less(reading, facts)
+    if cause == "host_memory":
+        return _host_memory(reading, facts)
+    if cause is None and reading.kind is Kind.HOST_OOM:
+        return _verdict("pinned", None, [], _host_memory(reading, facts).fixes)
+    if cause is None:
+        look = ["Check whether another process is using the card: oomguard doctor"]
+        return _verdict("undecided", None, less, [] if facts.guarded else look)
+    found = _verdict(cause, cause, [], less if cause == "too_large" else less[:1])
+    if cause == "fragmentation":
+        idle = size((reading.reserved or 0) - (reading.allocated or 0))
+        found.evidence += [f"{idle} is reserved but unused, in pieces too small for the request."]
+        found.fixes.insert(0, f"Before starting Python, run: {_setting(reading.message, facts)}")
+    elif cause == "other_process":
+        listed = ", ".join(f"pid {pid} ({size(held)})" for pid, held in reading.processes)
+        found.evidence += [f"On the card: {who}."] if (who := facts.holders or listed) else []
+        if reading.total and reading.free is not None and reading.reserved is not None:
+            outside = reading.total - reading.free - reading.reserved
+            found.evidence.append(f"{size(outside)} is held outside this process's PyTorch.")
+        found.fixes[1:] = ["Raise wait= to wait longer."] if facts.guarded else less[:1]
+        found.fixes[:0] = [f"Use {facts.freer_card}."] if facts.freer_card else []
+    return found
 
 
 def _host_memory(reading: Reading, facts: Facts) -> Diagnosis:
-    summary = _HOST_RAN_OUT
-    if reading.kind is Kind.DEVICE_OOM:
-        summary = "The card had room, so the host's memory most likely ran out."
-    evidence = []
-    if facts.host_available is not None:
-        evidence.append(f"The host can commit {size(facts.host_available)} more.")
-    fixes = [
-        "Use fewer DataLoader workers (num_workers, or YOLO's --workers), and close other programs."
-    ]
-    message = reading.message.lower()
+    message, had_room, first = reading.message.lower(), reading.kind is Kind.DEVICE_OOM, []
     if "bus error" in message or "no space left" in message:
-        fixes.insert(0, "Give the container more shared memory: docker run --shm-size=8g")
-    elif (
-        facts.windows or reading.kind is Kind.DEVICE_OOM or "1455" in message or "paging" in message
-    ):
-        fixes.insert(0, "On Windows, enlarge the page file, or let Windows manage its size.")
-    return Diagnosis("host_memory", summary, evidence, fixes)
+        first = ["Give the container more shared memory: docker run --shm-size=8g"]
+    elif facts.windows or had_room or "1455" in message or "paging" in message:
+        first = ["On Windows, enlarge the page file, or let Windows manage its size."]
+    found = _verdict("card_had_room" if had_room else "host_memory", "host_memory", first, [])
+    if facts.host_available is not None:
+        found.evidence.append(f"The host can commit {size(facts.host_available)} more.")
+    return found
 
 
-def _fragmentation(reading: Reading, facts: Facts) -> Diagnosis:
-    idle = (reading.reserved or 0) - (reading.allocated or 0)
-    evidence = [f"{size(idle)} is reserved but unused, in pieces too small for the request."]
-    fixes = [f"Before starting Python, run: {allocator_setting(reading.message, facts)}"]
-    summary = "The memory is there, but fragmented."
-    return Diagnosis("fragmentation", summary, evidence, fixes + _use_less(reading, facts)[:1])
-
-
-def allocator_setting(message: str, facts: Facts) -> str:
+def _setting(message: str, facts: Facts) -> str:
     """Return the command that suits the platform, and the version or the message's own advice."""
-    version = facts.torch_version
-    expandable = version >= (2, 1) if version else "expandable_segments" in message
+    expandable = facts.is_advised or "expandable_segments" in message
     name = "PYTORCH_ALLOC_CONF" if "PYTORCH_ALLOC_CONF" in message else "PYTORCH_CUDA_ALLOC_CONF"
     if facts.windows:  # which has no expandable segments
         return f'set {name}=max_split_size_mb:128 (PowerShell: $env:{name}="max_split_size_mb:128")'
     return f"export {name}={'expandable_segments:True' if expandable else 'max_split_size_mb:128'}"
 
 
-def _process_cap(reading: Reading, facts: Facts) -> Diagnosis:
-    fix = "Raise or remove the limit: set_per_process_memory_fraction, or oomguard's memory limit."
-    summary = "The process reached its own limit, not the card's."
-    return Diagnosis("process_cap", summary, fixes=[fix, *_use_less(reading, facts)[:1]])
-
-
-_BY_CAUSE = {
-    "too_large": _too_large,
-    "other_process": _other_process,
-    "host_memory": _host_memory,
-    "fragmentation": _fragmentation,
-    "process_cap": _process_cap,
-    None: _undecided,
-}
-
-
-def _something_else(reading: Reading) -> Diagnosis:
-    if reading.wording is None:
-        fixes = [
-            "Give the whole log. The cause is often the first error in it, and not the last.",
-            "Watch the card and the host's memory while the job runs: oomguard doctor",
-            "If it stopped with no error, look for a kill: in dmesg, the scheduler's log, or the "
-            "Windows Event Viewer.",
-            "Try a batch of one and no DataLoader workers. If that runs, memory was short.",
-        ]
-        return Diagnosis(
-            None, "This is not recognised. Memory may or may not be the cause.", [], fixes
-        )
-    fixes = list(FIXES.get(reading.wording.program or "", ()))
-    fixes += ["Look for a negative or overflowed tensor size."] * ("1eb" in reading.wording.pattern)
-    return Diagnosis(None, "This is not a shortage of memory.", fixes=fixes)
-
-
 def _not_certainly_memory(reading: Reading, facts: Facts) -> Diagnosis:
     if reading.kind is Kind.FATAL:
-        fixes = [
-            "Restart the process: nothing more can run on this CUDA context.",
-            "To find the line at fault, run with CUDA_LAUNCH_BLOCKING=1, or once on the CPU.",
-        ]
-        return Diagnosis(
-            None, "This is not a shortage of memory: a CUDA kernel failed.", fixes=fixes
-        )
-    if reading.kind is Kind.OTHER:
-        return _something_else(reading)
-    host = _host_memory(reading, Facts(windows=True, host_available=facts.host_available))
-    if facts.host_is_short:
-        return host
-    fixes = [*_use_less(reading, facts)[:1], *host.fixes]
-    fixes.append("If a batch of one fails too, check that the driver suits this PyTorch.")
-    return Diagnosis(
-        None, "A CUDA library failed, which often means that memory ran out.", fixes=fixes
-    )
+        return _verdict("fatal", None, [], [])
+    if reading.kind is Kind.MAYBE_OOM:
+        host = _host_memory(reading, Facts(windows=True, host_available=facts.host_available))
+        maybe = _verdict("maybe_oom", None, [*_use_less(reading, facts)[:1], *host.fixes], [])
+        return host if facts.host_is_short else maybe
+    if reading.wording is None:
+        return _verdict("unknown", None, [], [])
+    overflow = ["Look for a negative or overflowed tensor size."] * ("1eb" in reading.wording.pattern)
+    return _verdict("other", None, FIXES.get(reading.wording.program or "", []), overflow)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from .wordings import HINTS, WORDINGS, Kind, Wording
 
+SIZES = "requested", "free", "allocated", "reserved", "allowed", "total"  # in a `Reading`
 _SIZE = r"(\d{1,30}(?:\.\d{0,9})?) ?([kmgt]i?b|bytes|b)\b"
 _COUNT = r"(\d[\d,]{0,26})()"  # of bytes
 _FIELDS = {

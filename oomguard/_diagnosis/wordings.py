@@ -14,7 +14,7 @@ import json
 import re
 from enum import Enum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Kind(str, Enum):
@@ -39,6 +39,10 @@ WORDINGS, HINTS = (
     for table in ("wordings", "hints")
 )
 FIXES: dict[str, list[str]] = _DATA["fixes"]  # what to try, the likeliest first
+VERDICTS: dict[str, list[str]] = _DATA["verdicts"]  # a summary, and then the fixes that always apply
+# Each one's name, the modules that show it, and what it calls each change. YOLOv5 comes before
+# Ultralytics, which it imports.
+TRAINERS: dict[str, dict[str, Any]] = _DATA["trainers"]
 _LIVE = [(row.kind, re.compile(row.pattern)) for row in WORDINGS if row.program is None]
 
 

@@ -50,15 +50,8 @@ class oomguard:
         on_event: Callable[[Event], object] | None = None,
         host_memory: int | str | None = None,
     ) -> None:
-        self._options = Options(
-            exact=exact,
-            micro_batch=micro_batch,
-            min_micro_batch=min_micro_batch,
-            batch_dim=batch_dim,
-            wait=wait,
-            on_event=on_event,
-            host_memory=host_memory,
-        )
+        given = exact, micro_batch, min_micro_batch, batch_dim, wait, on_event, host_memory
+        self._options = Options(*given)
         self._open: dict[int, list[Scope]] = {}
 
     def __enter__(self) -> None:

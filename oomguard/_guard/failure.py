@@ -147,7 +147,6 @@ def _diagnosis(reading: Reading) -> Diagnosis:
     facts = Facts(
         guarded=True,
         windows=os.name == "nt",
-        torch_version=tuple(map(int, torch.__version__.split(".")[:2])),
         holders=crowded and crowded[1],
         freer_card=crowded and freer_card(crowded[0]),
         host_available=free,

@@ -69,7 +69,7 @@ def case_of(step: "Step", reading: Reading, unwound: TracebackType | None) -> Ca
         other_tensors=other,
         other_processes=max((each.outside for each in crowded if each), default=0),
         per_step=pile.per_step(),
-        pile_line=pile.line,
+        line=pile.line,
         ranks_share_card_0=ranks_share_card_0(),
         loaded_onto_card_0=loaded[0],
         trainer=trainer_in_use(models[0] if models else None, unwound),

@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from functools import cache
 from typing import Any
 
@@ -19,7 +18,7 @@ from .. import _torch_private as private
 from .._device.sharing import loaded
 from .._device.spilling import cap
 from .._memory.staging import call_staged
-from .._options import Options
+from .._options import NAMES, Options
 from .._patches import intercept
 from .._patches.addresses import patch_addresses
 from .._plans.split.graph import check_unobserved
@@ -94,7 +93,7 @@ class Scope:
 def inherited(options: dict[str, Any]) -> dict[str, Any]:
     """Return ``options``, with those that are not given taken from this thread's guard, if any."""
     outer = _local.guard and _local.guard.step.options
-    return {each.name: getattr(outer, each.name) for each in fields(Options) if outer} | options
+    return {name: getattr(outer, name) for name in NAMES if outer} | options
 
 
 def current_step() -> Step:

@@ -47,8 +47,7 @@ def listed(sizes: dict[str, int]) -> str:
 
 def with_line(place: str) -> str:
     """Add the user's file and line to a place such as "forward"."""
-    line = user_frame()[1].encode("ascii", "backslashreplace").decode()
-    return f"{place} ({line})" if line else place
+    return f"{place} ({line})" if (line := user_frame()[1]) else place
 
 
 class Reporter:

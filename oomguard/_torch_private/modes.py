@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._errors import passing_note
+from .._errors import note_in_passing
 
 _C: Any = torch._C
 _TRACER = _C._parse_dispatch_key("Tracer")
@@ -28,10 +28,6 @@ class DispatchMode(TorchDispatchMode):
     """A dispatch mode that leaves compiled code compiled and tensor subclasses to themselves."""
 
     supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.note_in_passing = passing_note()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -53,7 +49,7 @@ class DispatchMode(TorchDispatchMode):
             with _C._SetExcludeDispatchKeyGuard(_TRACER, False):
                 return self.run(func, args, kwargs or {})
         except RuntimeError as error:
-            self.note_in_passing(error)
+            note_in_passing(error)
             raise
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -6,11 +6,9 @@ import sys
 from typing import Any
 
 from .._diagnosis.causes import diagnose
-from .._diagnosis.reading import read
+from .._diagnosis.reading import SIZES, read
 from ._input import parts_of
 from ._output import as_written
-
-_SIZES = ("requested", "total", "free", "allocated", "reserved", "allowed")
 
 
 def add_parser(commands: Any) -> None:
@@ -27,7 +25,7 @@ def execute(arguments: argparse.Namespace) -> int:
     reading = read(parts_of(arguments.file, arguments.parser))
     diagnosis = diagnose(reading)
     if arguments.json:
-        sizes = {f"{name}_bytes": getattr(reading, name) for name in _SIZES}
+        sizes = {f"{name}_bytes": getattr(reading, name) for name in SIZES}
         found = {"kind": reading.kind.value, "message": reading.message}
         recognised = {"recognised": reading.wording is not None}
         print(json.dumps(found | vars(diagnosis) | sizes | recognised))

@@ -13,14 +13,13 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from .._options import checked, from_environment
+from .._options import NAMES, checked, from_environment
 from .._patches.imports import when_imported
 from .._report import event_log
 from .._report.events import above_progress_bars
 from .._report.summary import ledger
 from .._sizes import parse_size
 
-_OPTIONS = ("exact", "micro_batch", "min_micro_batch", "batch_dim", "wait", "host_memory")
 # They start the training in other processes, which a guard in theirs would not reach.
 _LAUNCHERS = {"torchrun": "-m", "accelerate": "launch -m", "deepspeed": "--module"}
 
@@ -62,7 +61,7 @@ def execute(arguments: argparse.Namespace) -> int:
     command = None if arguments.module or is_script else _installed_command(target)
     if not getattr(sys.flags, "safe_path", False) and not command:
         sys.path[0] = os.getcwd() if arguments.module else os.path.dirname(os.path.realpath(target))
-    options = {name: getattr(arguments, name) for name in _OPTIONS if name in arguments}
+    options = {name: getattr(arguments, name) for name in NAMES if name in arguments}
     try:
         checked(options)
         limit = _flag(arguments.memory_limit, "memory_limit", "size", parse_size)
