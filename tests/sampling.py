@@ -16,7 +16,9 @@ import pytest
 def _commit():
     with suppress(OSError):  # there is no git
         command = "git", "rev-parse", "--short=8", "HEAD"
-        return subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip()
+        return subprocess.run(
+            command, cwd=Path(__file__).parent, capture_output=True, text=True
+        ).stdout.strip()
     return ""
 
 
@@ -35,4 +37,7 @@ def sample(items, count, seed=0):
     items = list(items)
     if EVERYTHING or len(items) <= count:
         return items
-    return [items[index] for index in sorted(random.Random(f"{SEED} {seed}").sample(range(len(items)), count))]
+    return [
+        items[index]
+        for index in sorted(random.Random(f"{SEED} {seed}").sample(range(len(items)), count))
+    ]

@@ -180,5 +180,7 @@ def _not_certainly_memory(reading: Reading, facts: Facts) -> Diagnosis:
         return host if facts.host_is_short else maybe
     if reading.wording is None:
         return _verdict("unknown", None, [], [])
-    overflow = ["Look for a negative or overflowed tensor size."] * ("1eb" in reading.wording.pattern)
+    overflow = ["Look for a negative or overflowed tensor size."] * (
+        "1eb" in reading.wording.pattern
+    )
     return _verdict("other", None, FIXES.get(reading.wording.program or "", []), overflow)

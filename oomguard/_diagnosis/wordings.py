@@ -39,7 +39,9 @@ WORDINGS, HINTS = (
     for table in ("wordings", "hints")
 )
 FIXES: dict[str, list[str]] = _DATA["fixes"]  # what to try, the likeliest first
-VERDICTS: dict[str, list[str]] = _DATA["verdicts"]  # a summary, and then the fixes that always apply
+VERDICTS: dict[str, list[str]] = _DATA[
+    "verdicts"
+]  # a summary, and then the fixes that always apply
 # Each one's name, the modules that show it, and what it calls each change. YOLOv5 comes before
 # Ultralytics, which it imports.
 TRAINERS: dict[str, dict[str, Any]] = _DATA["trainers"]

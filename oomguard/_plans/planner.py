@@ -108,7 +108,11 @@ def _splits(can: Choices) -> list[Plan]:
         uneven = Plan(pieces, keep=size / can.samples)
         found.add(Plan(pieces))
         if can.runs_twice and can.fewest < pieces <= 4 and size > -(-can.samples // pieces):
-            found |= {uneven} if len(uneven.windows(can.samples)[-2]) >= can.samples // can.most else set()
+            found |= (
+                {uneven}
+                if len(uneven.windows(can.samples)[-2]) >= can.samples // can.most
+                else set()
+            )
     return sorted(found | {Plan(can.most)}, key=lambda plan: -plan.share)
 
 

@@ -29,8 +29,6 @@ class Interrupt(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-
-
 @pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
 @pytest.mark.parametrize(
     ("name", "share"), [("plain", 0.4), ("batch_norm", 0.5), ("one_sample", 0.25)]
@@ -72,12 +70,6 @@ def _offloaded_step(**options):
 def test_host_memory_bounds_what_is_offloaded(limit, words):
     with pytest.raises(OOMGuardError, match=words):
         _offloaded_step(host_memory=limit)
-
-
-
-
-
-
 
 
 def test_a_full_host_is_noticed_before_copying(monkeypatch):

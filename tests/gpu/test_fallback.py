@@ -37,7 +37,7 @@ from cards import (
     softcard,
     start,
 )
-from parts import Spy, Multiplications, build, mlp, without_fallback
+from parts import Multiplications, Spy, build, mlp, without_fallback
 
 MiB = 2**20
 host = _fallback.state

@@ -82,8 +82,6 @@ def test_the_repeat_of_an_rnn_draws_the_same_dropout():
     assert (weight * weight.grad).sum().item() == pytest.approx(loss.item(), rel=5e-3)
 
 
-
-
 def test_the_backward_of_an_rnn_spills_and_spends_its_reserve_space_once():
     def step(guard):
         model, x = build(lambda: Recurrent(width=64)), torch.randn(256, 128, 64)
@@ -130,7 +128,11 @@ def test_a_repeat_runs_under_the_switches_of_the_first_run():
         with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
             out = model(torch.randn(12, 2, 8, 16))
         out.sum().backward()
-    assert plans() == {"split"} and set(spy.take()) == {(False, False)} and torch.backends.cudnn.enabled
+    assert (
+        plans() == {"split"}
+        and set(spy.take()) == {(False, False)}
+        and torch.backends.cudnn.enabled
+    )
 
 
 def _normalised(block=nn.Identity):
@@ -209,8 +211,6 @@ def test_what_a_side_stream_is_still_making_is_waited_for_before_it_is_moved():
         x.fill_(1)
     stored = HostCopy(x.untyped_storage(), side.cuda_stream)
     assert side.query() and x.new_empty(0).set_(stored.fetch()).all()
-
-
 
 
 @pytest.mark.parametrize(("norm", "plan"), [(nn.Identity, "split"), (nn.BatchNorm1d, "recompute")])

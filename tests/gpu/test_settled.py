@@ -18,7 +18,6 @@ from cards import (
     error,
     flat,
     group_norm,
-    only_soft,
     peak_of,
     refusing,
     softcard,
@@ -131,8 +130,6 @@ class Training:
         return peak_of(partial(self.step, nullcontext))[1]
 
 
-
-
 def settle(training, steps=14):
     for _ in range(steps):
         training.step()
@@ -219,7 +216,3 @@ def test_offloading_a_share_gives_the_same_bits_although_the_copies_lag(monkeypa
     assert torch.equal(training.gradients(), expected) and not _fallback.state.overflowed
     assert len(ends) > 20 and len(orders) >= 2 * len(ends)
     assert min(first.elapsed_time(second) for first, second in orders) >= 0
-
-
-
-

@@ -130,8 +130,6 @@ def test_the_forward_of_a_settled_split_does_not_wait_for_the_card():
     assert plans() == {"split"}
 
 
-
-
 def test_a_mismatch_in_a_settled_step_is_raised_in_that_step():
     model, x = mlp(), torch.randn(64, 8)
     with pytest.raises(OOMGuardError, match="another result"):

@@ -64,12 +64,6 @@ def test_and_so_it_is_in_a_model_that_returns_only_its_loss():
     assert "affect each other" in events()[0].message
 
 
-
-
-
-
-
-
 def test_a_model_that_keeps_its_ways_is_checked_once():
     model = Custom(lambda m, x: m.second(m.first(x) / m.temperature), temperature=2.0)
     spy = sizes_seen_by(model)
@@ -146,14 +140,6 @@ def test_a_shuffle_of_two_samples_is_found():
     with oomguard(micro_batch=1):
         model(torch.randn(2, 8))
     assert "affect each other" in events()[0].message
-
-
-
-
-
-
-
-
 
 
 @pytest.mark.parametrize("draw", [random.random, lambda: torch.rand(()).item()])

@@ -1,9 +1,8 @@
 """A recovered step is exact, or it says that it is not, or it fails."""
 
+import ctypes
 import random
 import warnings
-
-import ctypes
 
 import pytest
 import torch

@@ -40,8 +40,6 @@ def test_an_alias_shares_the_version_even_inside_a_mode_and_unobserved_hides_it(
     assert mode.seen == ["sin"] and private.version(mode.aliases[0]) == private.version(x) == 1
 
 
-
-
 def test_schemas_name_the_arguments_and_say_what_is_written():
     add, x = torch.ops.aten.add.Tensor, torch.ones(2)
     given = private.named_arguments(add, (x, x), {"alpha": 2})

@@ -117,8 +117,6 @@ def test_any_failed_allocation_leaves_it_exact(case):
         assert_same(found.outcome, expected.outcome)
 
 
-
-
 def test_a_batch_with_no_label_adds_nothing():
     model = mlp()
     loss = accumulate(lambda x: model(x).mean() / 0, torch.randn(4, 8), weight=lambda x: 0)
@@ -139,8 +137,6 @@ def test_cutting_a_batch_norm_model_warns_unless_exact_forbids_it():
         measure(lambda: samples(accumulate, nn.BatchNorm1d, micro_batch=64))
     found = measure(lambda: samples(accumulate, nn.BatchNorm1d, micro_batch=64, exact=True))
     assert_same(found.outcome, measure(lambda: samples(plainly, nn.BatchNorm1d)).outcome)
-
-
 
 
 def test_what_one_model_taught_is_not_applied_to_another():
@@ -184,8 +180,6 @@ def test_a_loss_fn_that_has_edited_its_batch_is_not_called_again():
     found = measure(lambda: make(accumulate), card_state=lambda: room(expected.room(0.5)))
     assert found.refusals > 0
     assert_same(found.outcome, expected.outcome)
-
-
 
 
 def test_an_outer_guards_options_are_the_defaults():
@@ -269,7 +263,9 @@ def test_the_weights_of_the_pieces_are_found_and_any_other_loss_sees_the_whole_b
 
     loss, is_cut = LOSSES[name]
     assert_same(measure(lambda: make(accumulate)).outcome, measure(lambda: make(plainly)).outcome)
-    assert [(e.where, e.plan) for e in events()] == [("accumulate" if is_cut else "forward", "split")]
+    assert [(e.where, e.plan) for e in events()] == [
+        ("accumulate" if is_cut else "forward", "split")
+    ]
 
 
 def test_an_explicit_weight_is_obeyed_where_the_loss_compares_samples():

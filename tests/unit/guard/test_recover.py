@@ -43,8 +43,6 @@ def test_a_fragmented_card_is_given_the_same_plan_again_but_not_often(steps_betw
     assert [event.plan for event in events()] == ["whole", second]
 
 
-
-
 def test_a_host_that_was_short_is_given_nothing_more_in_that_call():
     errors, x = queue.SimpleQueue(), torch.randn(1, 1, 8)
     for _ in range(50):

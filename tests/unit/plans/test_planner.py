@@ -84,8 +84,6 @@ def test_it_settles_soon_and_close_under_what_fits(percent, exact):
     assert failures <= 5
 
 
-
-
 @pytest.mark.parametrize("small_for", [1, 300, 777, 5000])
 def test_it_fails_rarely_and_always_grows_back(small_for):
     history = History()
@@ -141,12 +139,6 @@ def test_sizes_follow_a_power_and_never_fall():
     assert [sizes.estimate(elements) for elements in (5, 20, 80)] == pytest.approx([25, 400, 6400])
     sizes.add(20, 2000)
     assert sizes.points == [(10, 100), (20, 2000)] and sizes.estimate(40) == pytest.approx(8000)
-
-
-
-
-
-
 
 
 def _spilling(spill, steps=12):

@@ -20,7 +20,6 @@ from sampling import sample
 from smallcard import card, fail_once
 from zoo import ZOO
 
-
 WHOLE_BATCH = {"min_micro_batch": 10**6, "wait": 0}
 
 

@@ -94,5 +94,3 @@ def test_a_step_is_compared_only_with_one_of_its_size(monkeypatch, elements, slo
         pace.begin_step(None, elements if is_helped else 100)
         pace.is_helped, now = is_helped, now + seconds
     assert pace.times(True) == (3, pytest.approx(slowdown))
-
-
