@@ -105,6 +105,8 @@ def final_error(
     if failure is not None:
         diagnosis = _diagnosis(failure.reading)
         holders, changes = _holders(step, failure.reading, unwound, diagnosis)
+        if any(line.startswith("No batch size helps") for line in holders):
+            fixes = [fix for fix in fixes if "micro_batch" not in fix]
         fixes = [*changes, *fixes, *(fix for fix in diagnosis.fixes if fix not in changes)]
         lead = [holders.pop(0), f"Try: {fixes.pop(0)}"] if holders and fixes else []
         details = [*lead, *holders, *details, diagnosis.summary, *diagnosis.evidence]

@@ -201,11 +201,15 @@ class ModelCall:
     def _leave_room_for_backward(self, plan: Plan, size: int, replayed: int) -> None:
         """Allocate for a moment what backward will need, while another plan could take over."""
         call, history = self._call, self.record.history
-        if history.has_fitted(plan, self.elements) and not why_no_spill(call.devices):
+        has_fitted, can_spill = history.has_fitted(plan, self.elements), not why_no_spill(call.devices)
+        if has_fitted and can_spill:
             return
+        load = plan.share * history.sizes.estimate(self.elements)
+        if history.fits and not (has_fitted or can_spill):
+            size += int(load / 2)  # growing is not worth the risk of a backward that ends the run
         gradients = [w.nbytes for w in call.weights.trainable if w.is_leaf and w.grad is None]
         # What backward frees makes room for the rest, except in the pieces after the first.
-        freed = plan.share * history.sizes.estimate(self.elements) * (plan.name == "recompute")
+        freed = load * (plan.name == "recompute")
         size += int(max(sum(gradients) + replayed - freed, 0)) + max(gradients, default=0)
         if len(call.devices - {torch.device("cpu")}) <= 1:
             device = call.card.device if call.card else "cpu"

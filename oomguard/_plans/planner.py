@@ -259,6 +259,8 @@ class History:
             return None
         # Halve until something fits. Then bisect, where a roomier plan would repeat less.
         cheap = [plan for plan in left if plan.exact and not plan.overflow] or left[:1]
+        low *= high < math.inf
+        cheap = [plan for plan in cheap if plan.name == "split" and not low] or cheap
         plan = next((each for each in cheap if each.share <= (low or 0.5005 * high)), cheap[-1])
         if between := [e for e in cheap if e.keep and e.share > plan.share and low and not tried]:
             return between[len(between) // 2]
@@ -305,8 +307,11 @@ class History:
             return False
         self._spill = (run, size, self.failures) if size < math.inf else None
         keep = run.plan.share * (max(1 - size / load, 0.5) if self.sizes.points else 0.5)
-        self.failed(replace(run.plan, keep=keep), run.elements, late=True)
-        self.fits.append(Run(replace(run.plan, keep=keep * _RUNG**0.5), run.elements))
+        if any(keep * whole <= self._load(each) < load for each in self.fits):
+            self.failed(run.plan, run.elements, late=True)  # it has only grown too far
+        else:
+            self.failed(replace(run.plan, keep=keep), run.elements, late=True)
+            self.fits.append(Run(replace(run.plan, keep=keep * _RUNG**0.5), run.elements))
         return True
 
     def forget(self) -> None:

@@ -10,14 +10,14 @@ from harness import room, settle, squeezed
 from parts import assert_same
 from smallcard import card
 from zoo import ZOO
-from zoo.published import FLOAT32_LOSS, GPT2, _language_model
+from zoo.published import FLOAT32, GPT2, _language_model
 
 transformers = pytest.importorskip("transformers")
 
 
 def test_gpt2_with_uneven_padding_is_split_exactly_into_a_quarter():
     found, expected = squeezed(ZOO["gpt2"], 0.25)
-    assert_same(found.outcome, expected.outcome, FLOAT32_LOSS)
+    assert_same(found.outcome, expected.outcome, FLOAT32)
     assert (events()[0].plan, events()[0].exact) == ("split", True)
 
 
@@ -44,5 +44,5 @@ def test_trainer_in_half_its_memory_when_the_logits_take_over_a_fifth(tmp_path):
     expected, peak = train(nullcontext, 10**10)
     assert 16 * 16 * vocabulary * 8 > peak / 5
     found, _ = train(oomguard, peak // 2)
-    assert_same(found, expected, FLOAT32_LOSS)
+    assert_same(found, expected, FLOAT32)
     assert events()[0].plan == "split"

@@ -104,7 +104,7 @@ def _with_own_loss(model, batch, tolerance=1e-9):
     return Step([model], body, tolerance=tolerance)
 
 
-FLOAT32_LOSS = 1e-5  # transformers computes a causal model's loss in float32, whatever its weights
+FLOAT32 = 1e-5  # in which transformers computes a causal loss and T5's norm, whatever the weights
 SIZES = {
     "hidden_size": 16,
     "num_hidden_layers": 3,
@@ -129,14 +129,14 @@ def bert():
 
 
 def gpt2():
-    return _with_own_loss(*_language_model("GPT2", "LMHeadModel", **GPT2), FLOAT32_LOSS)
+    return _with_own_loss(*_language_model("GPT2", "LMHeadModel", **GPT2), FLOAT32)
 
 
 def llama():
-    return _with_own_loss(*_language_model("Llama", "ForCausalLM", **SIZES), FLOAT32_LOSS)
+    return _with_own_loss(*_language_model("Llama", "ForCausalLM", **SIZES), FLOAT32)
 
 
 def t5():
     config = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
     config |= {"dropout_rate": 0.0, "decoder_start_token_id": 0}
-    return _with_own_loss(*_language_model("T5", "ForConditionalGeneration", **config))
+    return _with_own_loss(*_language_model("T5", "ForConditionalGeneration", **config), FLOAT32)

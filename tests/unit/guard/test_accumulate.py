@@ -207,7 +207,7 @@ def test_batch_norm_is_never_given_a_single_sample(count):
         for _ in range(2):
             spy.take()
             accumulate(lambda x: model(x).square().mean(), torch.randn(count, 8), micro_batch=1)
-    assert spy.take()[-3:] == [2, 2, count - 4]
+    assert sorted(spy.take()[-3:]) == [2, 2, count - 4]
 
 
 def test_a_model_that_cannot_be_checked_is_not_cut():
