@@ -296,18 +296,20 @@ class History:
         whole, load = self.sizes.estimate(run.elements), self._load(run)
         if run.plan.overflow or size <= self._unavoidable * whole:
             return False
-        (earlier, before, failures), self._spill = self._spill or (run, 0, []), None
-        shed = self._load(earlier) - load
-        gain = (min(shed, before) if self.sizes.points else before) / 4
-        if earlier.elements == run.elements and shed > 0 and before - size < gain:
+        earlier, before, failures = self._spill or (run, size, self.failures)
+        if earlier.elements != run.elements or size == math.inf or before == math.inf:
+            earlier, before, failures = run, size, self.failures
+        shed, self._spill = self._load(earlier) - load, (earlier, before, failures)
+        has_shed_enough = shed > 0.9 * min(before, load) or (shed > 0 and not self.sizes.points)
+        if has_shed_enough and before - size < (min(shed, before) if self.sizes.points else before) / 4:
             # The smaller plan has not lowered the peak, so it is dropped.
             self.failures, self._unavoidable = failures, _GROWTH * max(before, size) / whole
             self.failed(replace(run.plan, keep=earlier.plan.share / _RUNG), run.elements, late=True)
-            self.fits.append(earlier)
+            self.fits, self._spill = [*self.fits, earlier], None
             return False
-        self._spill = (run, size, self.failures) if size < math.inf else None
+        self._spill = (run, size, self.failures) if has_shed_enough or shed < 0 else self._spill
         keep = run.plan.share * (max(1 - size / load, 0.5) if self.sizes.points else 0.5)
-        if any(keep * whole <= self._load(each) < load for each in self.fits):
+        if any(keep * whole <= self._load(each) < load * _RUNG for each in self.fits):
             self.failed(run.plan, run.elements, late=True)  # it has only grown too far
         else:
             self.failed(replace(run.plan, keep=keep), run.elements, late=True)

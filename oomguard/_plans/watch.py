@@ -79,6 +79,7 @@ class Watch(private.FunctionMode):
         self.answers: list[bool] = []  # of tensors, to "if"
         self.sites: set[Hashable] | None = None  # the lines that have run, if they are wanted
         self.site: Hashable = None  # that is running
+        self.is_in_cudnn = False
         self.around: dict[Hashable, Any] = {}  # a mode to enter, at some sites
 
     @contextmanager
@@ -99,7 +100,7 @@ class Watch(private.FunctionMode):
                 self.object(EDITS)
         if self.sites is not None:
             self.sites.add(site := _site(known, args, kwargs))
-            self.site = site
+            self.site, self.is_in_cudnn = site, known.convolves
         with self.around.get(self.site, private.NO_MODE):
             result = func(*args, **kwargs)
         if known.name == "__bool__":

@@ -77,6 +77,8 @@ def refresh_rnns(rnns: Iterable[nn.RNNBase]) -> None:
 
 # Operators
 
+is_mutable: Callable[[Any], bool] = attrgetter("_schema.is_mutable")
+
 
 @cache
 def argument_names(operator: Any) -> tuple[str, ...]:

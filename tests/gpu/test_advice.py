@@ -14,7 +14,7 @@ from torch import nn
 
 from oomguard import OOMGuardError, events, oomguard, summary
 from oomguard._device import sharing
-from oomguard._diagnosis import advice
+from oomguard._diagnosis.wordings import TRAINERS
 
 from cards import capacity, only_soft, refusals, refusing, softcard
 
@@ -148,7 +148,8 @@ def test_every_option_that_is_named_exists(name):
         "yolov5": ["train.py"],
     }
     source = "".join((Path(spec.origin).parent / file).read_text("utf-8") for file in files[name])
-    named = re.findall(r"--[\w-]+|\w+(?==)|\w+_\w+", " ".join(advice._OPTIONS[name].values()))
+    advice = [text for key, text in TRAINERS[name].items() if key not in ("name", "modules")]
+    named = re.findall(r"--[\w-]+|\w+(?==)|\w+_\w+", " ".join(advice))
     assert len(named) > 3 and [each for each in named if each not in source] == []
 
 

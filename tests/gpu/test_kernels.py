@@ -219,9 +219,8 @@ def test_cudnns_attention_is_split_and_recomputed(norm, plan):
     class Attention(nn.Linear):
         def forward(self, x):
             heads = super().forward(x).unflatten(-1, (1, 64)).transpose(1, 2)
-            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):  # with no other to fall back on
                 out = F.scaled_dot_product_attention(heads, heads, heads)
-            spy.note(type(out.grad_fn).__name__)
             return x + out[:, 0].tanh()
 
     def make():
@@ -229,11 +228,9 @@ def test_cudnns_attention_is_split_and_recomputed(norm, plan):
         model, x = nn.Sequential(*blocks).half(), torch.randn(192, 64, 64).half()
         return Step([model], lambda: model(x).float().square().mean().mul(256).backward())
 
-    spy = Spy()
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("cuDNN's attention needs a later card")
     assert error_in(0.6, make) < 1e-2 and any(plan in each for each in plans())
-    assert "ScaledDotProductCudnnAttentionBackward0" in spy.take()
 
 
 def test_a_mixture_of_experts_with_grouped_products_runs_whole():

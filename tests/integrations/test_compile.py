@@ -97,7 +97,7 @@ def test_with_no_fallback_it_is_refused_once_with_advice(backend, no_fallback):
     measure(make)
     expected, step = measure(make), build(make)
     with room(expected.peak - 100):
-        with pytest.raises(OOMGuardError, match="(?s)compiled backward.*micro_batch"), oomguard():
+        with pytest.raises(OOMGuardError, match="(?s)backward does not.*micro_batch"), oomguard():
             step.body()
         with oomguard():
             step.modules[0].zero_grad()

@@ -241,9 +241,10 @@ def test_format_2_opens_whole():
     assert callback.state_dict() == _stored(2)
     refusals = card.refusals
     fit(classifier, None, [callback], max_epochs=1)
-    assert card.refusals == refusals and [event.micro_batch for event in events()] == [165]
+    assert card.refusals == refusals and [event.micro_batch for event in events()] == [166]
     (found,), (expected,) = callback.state_dict()["plans"], _stored(2)["plans"]
-    assert found | {"sizes": None} == expected | {"sizes": None}  # those are measured again
+    learned = dict.fromkeys(("sizes", "reach", "fitted"))  # 165 had fitted, and now 166 has
+    assert found | learned == expected | learned
 
 
 def test_a_later_format_is_set_aside_with_a_warning():

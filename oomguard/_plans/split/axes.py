@@ -134,7 +134,7 @@ _RULES: dict[str, Any] = {
     ".*batch_norm.*": _batch_norm,
     "_cudnn_rnn|miopen_rnn|mkldnn_rnn_layer": _recurrent,
 }
-_SHAPE_ONLY = "new_.*|.*_like|sym_.*|is_same_size|_assert_tensor_metadata|_fused_sdp_choice"
+_SHAPE_ONLY = "new_.*|.*_like|sym_.*|is_same_size|_assert_tensor_meta.*|.*sdp_choice|record_stream"
 
 
 class Operator:
@@ -143,10 +143,8 @@ class Operator:
     def __init__(self, func: Any) -> None:
         name = self.name = func.overloadpacket.__name__.removesuffix("_")
         self.is_view = func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags
-        self.is_loss, self.reads = (
-            bool(re.fullmatch(_LOSSES, name)),
-            not re.fullmatch(_SHAPE_ONLY, name),
-        )
+        self.is_loss = bool(re.fullmatch(_LOSSES, name))
+        self.reads, self.writes = not re.fullmatch(_SHAPE_ONLY, name), private.is_mutable(func)
         listed = (rule for names, rule in _RULES.items() if re.fullmatch(names, name, re.VERBOSE))
         is_told = not {"dim", "dims"}.isdisjoint(private.argument_names(func))
         rule = _broadcast if torch.Tag.pointwise in func.tags else next(listed, is_told and _along)

@@ -125,16 +125,16 @@ class Lineage(private.DispatchMode):
                 raise Unfit(OWN_BACKWARD)
         check_values(known.name, given)
         result, draws = with_fixed_draws(func, given)
-        results, self.draws = list(filter(is_plain, tensors_in(result))), self.draws + draws
         read = {private.storage_id(each) for _, each in operands}
+        # cuDNN's RNN draws a seed for its dropout, and hands its weights back.
+        self.draws += draws * (known.name != "random" or not self._watch.is_in_cudnn)
+        results = [t for t in filter(is_plain, tensors_in(result)) if known.writes or private.storage_id(t) not in read]
         for tensor in results:
             self.dtypes.add(tensor.dtype)
             if private.storage_id(tensor) not in read:
                 source = self._maker(args[0]) if known.name == "_to_copy" else None
                 self._made[tensor.untyped_storage()] = source or known.name
-            elif (
-                labels and not self._maker(tensor) and tensor.untyped_storage() not in self._labels
-            ):
+            elif labels and not (self._maker(tensor) or tensor.untyped_storage() in self._labels):
                 raise Unfit("keeps something from each batch in a buffer")
         if known.name != "arange" and not any(type(each) is Total for each in labels.values()):
             numbers = (given.get(name) for name in private.scalar_arguments(func))

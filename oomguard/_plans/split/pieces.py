@@ -73,7 +73,9 @@ def are_alike(first: Any, second: Any) -> bool:
     """Compare what two pieces have left. Tensors are known not to depend on the samples."""
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return first.shape == second.shape
-    same = first is second or (type(first) is type(second) and first == second)
+    # Another object's == may mean anything: that of a metric makes a new metric.
+    is_value = type(first) is type(second) and not Tree(first).opaque()
+    same = first is second or (is_value and first == second)
     return bool(same.all() if hasattr(same, "all") else same)
 
 

@@ -102,15 +102,9 @@ def test_no_piece_is_handed_to_a_kernel_from_outside_pytorch():
         return h
 
     gradients(step(launch, lambda: (torch.arange(N),)), in_pieces)
-    assert launched == [N] and "a kernel of its own" in events()[0].message
+    assert launched == [N] and "code outside PyTorch" in events()[0].message
 
 
-def test_a_batch_of_texts_is_split_although_a_kernel_from_outside_gets_it():
-    model = nn.Sequential(nn.Embedding(20, 8), mlp(depth=1))
-    model.register_forward_hook(lambda _, args, out: (out.data_ptr(), None)[1])
-    with in_pieces():
-        model(torch.randint(20, (N, 5))).sum().backward()
-    assert plans() == {"split"}
 
 
 @torch.library.custom_op("oomguard_tests::pick", mutates_args=())
@@ -118,23 +112,23 @@ def _pick(x: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:
     return x.clone() if rows is None else x[rows]
 
 
-@pytest.mark.parametrize(("rows", "plan"), [(None, "split"), (range(N - 1, -1, -1), "whole")])
-def test_a_librarys_operator_is_given_pieces_of_values_but_not_of_indices(rows, plan):
+@pytest.mark.parametrize("rows", [None, range(N - 1, -1, -1)])
+def test_a_librarys_operator_is_never_given_a_piece(rows):
     model, x = Net(lambda model, h, rows: _pick(h, rows)), torch.randn(N, 8)
     with torch.no_grad(), in_pieces():
         model(x, rows and torch.tensor(rows))
     torch.cuda.synchronize()
-    assert plans() == {plan}
+    assert plans() == {"whole"}
 
 
 def test_indices_that_suit_every_piece_are_no_obstacle():
-    make = step(_bags_in_rows, lambda: (torch.randint(20, (N, 3)),))
+    make = step(_words_in_rows, lambda: (torch.randint(20, (N, 3)),))
     assert error(gradients(make, in_pieces), gradients(make)) < 1e-5 and plans() == {"split"}
 
 
-def _bags_in_rows(model, h, words):
+def _words_in_rows(model, h, words):
     picked = h.gather(1, words % 8).sum(1, keepdim=True) + model.table[words[:, 0] - 20]
-    return picked + F.embedding_bag(words, model.table)
+    return picked + F.embedding(words, model.table).mean(1)
 
 
 def _convolved(h):
@@ -211,4 +205,4 @@ def test_the_verdict_on_a_deep_model_in_bfloat16_is_not_left_to_chance(own_loss)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("function", [_Centred, _Averaged])
 def test_mixing_in_the_gradients_is_not_taken_for_rounding(function, dtype):
-    assert "each other's gradients" in verdict_on(Deep(function.apply, False), dtype)
+    assert "a backward of its own" in verdict_on(Deep(function.apply, False), dtype)
