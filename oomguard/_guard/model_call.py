@@ -69,6 +69,9 @@ class ModelCall:
         ):
             return WHOLE
         self._plans = self._ladder()
+        if tried and not history.sizes.points:  # with nothing measured, it has shed all that it can
+            for plan in [each for each in self._plans if each.outline == tried[-1].outline][-1:]:
+                history.failed(plan, self.elements)
         plan = history.choose(self._plans, self.elements, tried)
         is_first_overflow = plan and plan.overflow and not self._has_weights_on_host
         if is_first_overflow and hosting.make_way(self._step, self._call, self.record):

@@ -40,7 +40,8 @@ def call_staged(call: Callable[..., Any], module: nn.Module, args: Any, kwargs: 
 
 class _Staging(private.FunctionMode):
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if func not in _PRODUCTS or "out" in kwargs:
+        # The check before a split would lose track of the samples in a copy that it cannot see.
+        if func not in _PRODUCTS or "out" in kwargs or private.has_dispatch_mode("label_of"):
             return func(*args, **kwargs)
         with private.unobserved():
             copies = {id(each): _copy_in(each) for each in args if _is_worth_a_copy(each)}

@@ -24,6 +24,7 @@ from .modes import FunctionMode as FunctionMode
 from .modes import add_mode as add_mode
 from .modes import count_function_modes as count_function_modes
 from .modes import function_modes as function_modes
+from .modes import has_dispatch_mode as has_dispatch_mode
 from .modes import is_symbolic
 from .modes import remove_mode as remove_mode
 from .modes import unobserved as unobserved

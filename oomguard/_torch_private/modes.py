@@ -143,12 +143,15 @@ def without_our_modes() -> Iterator[None]:
         set_function_modes(stack)
 
 
+def has_dispatch_mode(attribute: str) -> bool:
+    """Say whether one that has this ``attribute`` is on."""
+    modes = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
+    return any(hasattr(mode, attribute) for mode in modes)
+
+
 def is_symbolic() -> bool:
     """Say whether operators are being recorded or faked, as they are for a compiler."""
-    count = _C._len_torch_dispatch_stack()
-    return bool(count) and any(
-        hasattr(_C._get_dispatch_stack_at(i), "_mode_key") for i in range(count)
-    )
+    return has_dispatch_mode("_mode_key")
 
 
 @cache

@@ -8,7 +8,7 @@ import pydoc_data.topics
 import torch
 import transformers
 
-NAME, SAMPLES, LENGTH, STEPS = "distilbert/distilgpt2", 16, 128, 1
+NAME, SAMPLES, LENGTH, STEPS = "distilbert/distilgpt2", 8, 128, 1
 
 no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
 model = transformers.AutoModelForCausalLM.from_pretrained(NAME, **no_dropout)

@@ -213,6 +213,8 @@ def whisper(folder):
 
 
 def gan_with_a_gradient_penalty(folder):
+    torch.set_default_dtype(torch.float64)  # in float32, rounding flips some of LeakyReLU's slopes
+
     def stack(first, last, norm):
         units = [(nn.Conv2d(16, 16, 3, padding=1), norm(16), nn.LeakyReLU(0.2)) for _ in range(3)]
         return nn.Sequential(

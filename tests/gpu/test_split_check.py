@@ -7,7 +7,7 @@ from torch import nn
 
 from oomguard import events, oomguard
 
-from cards import error, gradients, plans
+from cards import error, gradients, held_and, plans, refusing
 from parts import Step, mlp
 
 N = 12
@@ -206,3 +206,17 @@ def test_the_verdict_on_a_deep_model_in_bfloat16_is_not_left_to_chance(own_loss)
 @pytest.mark.parametrize("function", [_Centred, _Averaged])
 def test_mixing_in_the_gradients_is_not_taken_for_rounding(function, dtype):
     assert "a backward of its own" in verdict_on(Deep(function.apply, False), dtype)
+
+
+def test_samples_that_spill_during_the_check_are_still_followed():
+    class Mixing(nn.Sequential):
+        def forward(self, x):
+            return x, super().forward(x).softmax(0)
+
+    model, x = Mixing(*(nn.Linear(256, 256) for _ in range(3))), torch.randn(N, 2**12, 256)
+    with torch.no_grad():
+        expected = model(x)[1].cpu()
+        with refusing(held_and(0)), in_pieces():
+            found = model(x)[1].cpu()
+    assert "affect each other" in events()[0].message and "overflow" in "+".join(plans())
+    assert error(found, expected) < 1e-5

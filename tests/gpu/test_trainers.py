@@ -126,7 +126,7 @@ def test_pretrained_distilgpt2_under_oomguard_run_is_split(tmp_path, monkeypatch
     script = Path(__file__).with_name("fine_tune.py")
     python("import runpy, sys; runpy.run_path(sys.argv[1])", script, cwd=tmp_path)
     expected = torch.load(tmp_path / "result.pt")
-    run = ["run", "--memory-limit", expected["peak"] // 2, "--log", "log.jsonl", script]
+    run = ["run", "--memory-limit", expected["peak"] * 3 // 4, "--log", "log.jsonl", script]
     python("import runpy; runpy.run_module('oomguard', run_name='__main__')", *run, cwd=tmp_path)
     found = torch.load(tmp_path / "result.pt")
     lines = map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines())

@@ -29,7 +29,7 @@ from ..replay import differs, eagerly, tolerance
 from ..snapshot import MISSING, Changes, Start
 from ..watch import Watch
 from .axes import FAILS, MIXES
-from .lineage import Axis, Lineage
+from .lineage import OWN_BACKWARD, Axis, Lineage
 from .pieces import Layout, are_alike, as_leaves, is_bare, layouts, run_piece, samples_in
 from .totals import NO_SUM, Total, Weighting
 
@@ -82,7 +82,7 @@ def check(call: Call, start: Start, batch_dim: int | None, old: Recipe) -> Recip
                 return _Check(call, start, layout).run(old)
             except Unfit as objection:
                 reasons.append(str(objection))
-            if call.traits.runs_once or reasons[-1] == NO_ROOM:
+            if call.traits.runs_once or reasons[-1] in (NO_ROOM, OWN_BACKWARD):
                 return Recipe(reasons[-1])
     # A layout that the model accepted says more than one that made it fail.
     return Recipe(next((each for each in reasons if each != FAILS), (reasons or [NO_BATCH])[0]))
