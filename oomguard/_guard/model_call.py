@@ -212,8 +212,8 @@ class ModelCall:
             size += int(load / 2)  # growing is not worth the risk of a backward that ends the run
         gradients = [w.nbytes for w in call.weights.trainable if w.is_leaf and w.grad is None]
         # What backward frees makes room for the rest, except in the pieces after the first.
-        freed = load * (plan.name == "recompute")
-        size += int(max(sum(gradients) + replayed - freed, 0)) + max(gradients, default=0)
+        freed = load * (plan.recompute and plan.pieces == 1)
+        size += int(max(sum(gradients) + replayed * (not can_spill) - freed, 0)) + max(gradients, default=0)
         if len(call.devices - {torch.device("cpu")}) <= 1:
             device = call.card.device if call.card else "cpu"
             # In parts, so that a fragmented card is not taken for a full one.

@@ -124,8 +124,11 @@ def _are_same(now: list[dict[Any, Any]], before: list[dict[Any, Any]]) -> bool:
     """Compare many dicts at once by the identity of their parts, with no Python for each."""
     if [*map(dict.__len__, now)] != [*map(len, before)]:
         return False
-    parts = (chain(*map(dict.keys, each), *map(dict.values, each)) for each in (now, before))
-    return all(map(is_, *parts))
+    flat = chain.from_iterable  # lazily: thousands of views at once would wake the collector
+    return all(
+        all(map(is_, flat(map(view, now)), flat(map(view, before))))
+        for view in (dict.keys, dict.values)
+    )
 
 
 def _is_same_list(first: list[Any], second: list[Any]) -> bool:

@@ -177,7 +177,7 @@ class Lineage(private.DispatchMode):
             is_exempt |= name == "indices" and self._is_range(other, size)
             for dim in () if is_exempt else range(other.dim()):
                 with suppress(Unfit):
-                    is_aligned = other.shape[dim] == size
+                    is_aligned = other.shape[dim] == size and other.stride(dim)
                     if is_aligned and rule(given, name, other, dim, result) == axis.dim:
                         size *= bool((other == other.narrow(dim, 0, 1)).all())
         if not size:
