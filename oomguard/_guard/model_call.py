@@ -143,6 +143,7 @@ class ModelCall:
                     sizes.add(self.elements, shedding.total)
         finally:
             self._no_offload = shedding.no_room or ""
+            self.record.history.least_kept = 1 - call.traits.droppable
         if call.has_graph and (plan.recompute or plan.pieces > 1):
             replays.expect_backward(self._start.uncopied)
         if may_fail and largest and call.has_graph and not plan.overflow:
@@ -204,7 +205,10 @@ class ModelCall:
     def _leave_room_for_backward(self, plan: Plan, size: int, replayed: int) -> None:
         """Allocate for a moment what backward will need, while another plan could take over."""
         call, history = self._call, self.record.history
-        has_fitted, can_spill = history.has_fitted(plan, self.elements), not why_no_spill(call.devices)
+        has_fitted, can_spill = (
+            history.has_fitted(plan, self.elements),
+            not why_no_spill(call.devices),
+        )
         if has_fitted and can_spill:
             return
         load = plan.share * history.sizes.estimate(self.elements)
@@ -213,7 +217,9 @@ class ModelCall:
         gradients = [w.nbytes for w in call.weights.trainable if w.is_leaf and w.grad is None]
         # What backward frees makes room for the rest, except in the pieces after the first.
         freed = load * (plan.recompute and plan.pieces == 1)
-        size += int(max(sum(gradients) + replayed * (not can_spill) - freed, 0)) + max(gradients, default=0)
+        size += int(max(sum(gradients) + replayed * (not can_spill) - freed, 0)) + max(
+            gradients, default=0
+        )
         if len(call.devices - {torch.device("cpu")}) <= 1:
             device = call.card.device if call.card else "cpu"
             # In parts, so that a fragmented card is not taken for a full one.

@@ -15,6 +15,7 @@ from typing import NamedTuple
 _RUNG = 2 ** (-1 / 8)  # from one share to the next: 8% apart
 _NOTHING = 2**-5  # the share that stands for keeping nothing
 _GROWTH = 1.2
+_TOLERATED = 0.06  # of what is saved: so small a spill costs less than offloading does
 _FIRST_PATIENCE, _LAST_PATIENCE = 25, 400  # steps before a roomier plan is tried
 _MOST_FAILURES = 64
 _NEAR = 1.2  # sizes closer together than this would give a slope that is mostly noise
@@ -122,10 +123,11 @@ def _shedding(can: Choices, pieces: int) -> list[Plan]:
     for rung in range(1, 41) if pieces == 1 else (8, 16, 40):
         keep = round(_RUNG**rung, 5)
         needs_more = keep < 1 - can.droppable
-        if can.droppable or can.offload:
-            found.append(Plan(pieces, can.droppable > 0, can.offload and needs_more, keep / pieces))
+        if can.droppable and needs_more and all(each.kept > 1 - can.droppable for each in found):
+            found.append(Plan(pieces, True, False, max(1 - can.droppable, _NOTHING) / pieces))
         if needs_more and not can.offload:
             break
+        found.append(Plan(pieces, can.droppable > 0, needs_more, keep / pieces))
     # A replay needs room too.
     return [*found, Plan(pieces, False, True, _below(found))] if can.offload else found
 
@@ -184,6 +186,7 @@ class History:
         self._running: Run | None = None  # in this step
         self._trial: Run | None = None  # the plan that a roomier one is being tried in place of
         self._spill: tuple[Run, float, list[Run]] | None = None  # with the failures before it
+        self.least_kept = 0.0  # the share that recomputing leaves, whatever the plan says
         self._spilled = 0.0  # bytes, in this step
         self._unavoidable = 0.0  # bytes that spill under any plan, for each byte saved
         self._patience, self._waited = _FIRST_PATIENCE, 0
@@ -198,6 +201,9 @@ class History:
 
     def _load(self, run: Run) -> float:
         return run.plan.share * self.sizes.estimate(run.elements)
+
+    def _has_dropped_all(self, run: Run) -> bool:
+        return run.plan.name == "recompute" and run.plan.share <= self.least_kept
 
     def _bounds(self, elements: int) -> tuple[float, float]:
         """Return the share up to which this input should fit, and that from which it will not."""
@@ -250,6 +256,8 @@ class History:
         Never returns one at or above a plan in ``tried``, so recovery always ends.
         """
         low, high = self._bounds(elements)
+        if low and any(map(self._has_dropped_all, self.fits)):
+            low = max(low, min(self.least_kept * 1.001, high))
         least_tried = min((plan.share for plan in tried), default=math.inf)
         plans = [plan for plan in plans if plan.share < least_tried]
         if not tried and all(each.plan.exact for each in (*self.fits, *self.failures)):
@@ -294,14 +302,20 @@ class History:
     def _shrink(self, run: Run, size: float) -> bool:
         """Say whether a smaller plan may spare a spill of ``size``, and if so see to it."""
         whole, load = self.sizes.estimate(run.elements), self._load(run)
-        if run.plan.overflow or size <= self._unavoidable * whole:
+        if (
+            run.plan.overflow
+            or size <= max(self._unavoidable, _TOLERATED * self._has_dropped_all(run)) * whole
+        ):
             return False
         earlier, before, failures = self._spill or (run, size, self.failures)
         if earlier.elements != run.elements or size == math.inf or before == math.inf:
             earlier, before, failures = run, size, self.failures
         shed, self._spill = self._load(earlier) - load, (earlier, before, failures)
         has_shed_enough = shed > 0.9 * min(before, load) or (shed > 0 and not self.sizes.points)
-        if has_shed_enough and before - size < (min(shed, before) if self.sizes.points else before) / 4:
+        if (
+            has_shed_enough
+            and before - size < (min(shed, before) if self.sizes.points else before) / 4
+        ):
             # The smaller plan has not lowered the peak, so it is dropped.
             self.failures, self._unavoidable = failures, _GROWTH * max(before, size) / whole
             self.failed(replace(run.plan, keep=earlier.plan.share / _RUNG), run.elements, late=True)

@@ -39,14 +39,14 @@ class Shedding:
     def __init__(self, call: Call, plan: Plan, replays: Replays, whole: float) -> None:
         self.plan, self.replays, self.whole = plan, replays, whole
         self.layers = _layers_by_block(call.modules) if plan.recompute else {}
-        self._under_way = _UNDER_WAY * (_device.room(call.devices) or 0) if plan.offload else 0
+        self.room = _device.room(call.devices) or 0
         self.total = self.replayed = 0  # bytes, as last measured
         self.no_room: str | None = None
 
     def run(self, forward: Forward, args: Any, kwargs: Any, watch: Any) -> Any:
         plan, traits, budget = self.plan, self.replays.traits, self.plan.kept * self.whole
         left = self.whole * (1 - traits.droppable * plan.recompute)
-        offload = Offload(budget if plan.offload else None, left, self._under_way)
+        offload = Offload(budget if plan.offload else None, left, _UNDER_WAY * self.room)
         blocks = _Blocks(self, offload, watch)
         try:
             with saved_tensors_hooks(offload.pack, offload.unpack), intercept.handling(blocks):
@@ -133,7 +133,8 @@ class _Blocks:
         self._watch, self._unsafe = watch, shedding.replays.traits.unsafe_blocks
         whole, kept = shedding.whole, shedding.plan.kept
         self.wanted = (1 - kept) * whole if whole and not shedding.plan.offload else math.inf
-        self._longest = max(kept, _SHORTEST) * whole or math.inf  # bytes in one replay
+        longest = shedding.room * 0.4 or max(kept, _SHORTEST) * whole
+        self._longest = longest or math.inf  # bytes in one replay
         self.dropped = self._layers_so_far = 0
         self._segments: list[weakref.ref[_Segment]] = []
         self._counted: WeakSet[Any] = WeakSet()  # storages

@@ -105,8 +105,6 @@ def test_no_piece_is_handed_to_a_kernel_from_outside_pytorch():
     assert launched == [N] and "code outside PyTorch" in events()[0].message
 
 
-
-
 @torch.library.custom_op("oomguard_tests::pick", mutates_args=())
 def _pick(x: torch.Tensor, rows: torch.Tensor | None) -> torch.Tensor:
     return x.clone() if rows is None else x[rows]

@@ -128,7 +128,11 @@ class Lineage(private.DispatchMode):
         read = {private.storage_id(each) for _, each in operands}
         # cuDNN's RNN draws a seed for its dropout, and hands its weights back.
         self.draws += draws * (known.name != "random" or not self._watch.is_in_cudnn)
-        results = [t for t in filter(is_plain, tensors_in(result)) if known.writes or private.storage_id(t) not in read]
+        results = [
+            t
+            for t in filter(is_plain, tensors_in(result))
+            if known.writes or private.storage_id(t) not in read
+        ]
         for tensor in results:
             self.dtypes.add(tensor.dtype)
             if private.storage_id(tensor) not in read:
