@@ -27,12 +27,12 @@ class Case:
     gradients: int = 0
     optimizer_state: int = 0
     activations: int = 0  # with the batch, and the allocation that failed
-    pile: int = 0  # that earlier steps have left
+    leak: int = 0  # that earlier steps have left
     traceback: int = 0
     other_tensors: int = 0
     other_processes: int = 0
-    per_step: int = 0  # of the pile
-    line: str | None = None  # that makes the pile
+    per_step: int = 0  # of the leak
+    line: str | None = None  # that makes the leak
     ranks_share_card_0: bool = False
     loaded_onto_card_0: int = 0  # by this rank, from checkpoints
     trainer: str | None = None
@@ -91,9 +91,9 @@ def trainer_in_use(model: object, unwound: TracebackType | None = None) -> str |
     return next((who for who in homes if any(n.startswith(homes[who]) for n in names)), None)
 
 
-def against_a_pile(trainer: str | None, has_graph: bool) -> str:
+def against_a_leak(trainer: str | None, has_graph: bool) -> str:
     text = "Store loss.item() and output.detach().cpu(), not tensors, and reset metrics."
-    return text + _option(trainer, "pile" if has_graph else "pile, no graph")
+    return text + _option(trainer, "leak" if has_graph else "leak, no graph")
 
 
 def made_at(line: str | None) -> str:
@@ -155,8 +155,8 @@ def _activations(case: Case) -> Holder:
 
 def _others(case: Case, against_neighbours: list[str]) -> Iterator[Holder]:
     note = f"Memory held between steps grew by {size(case.per_step)} a step. {made_at(case.line)}"
-    fix = against_a_pile(case.trainer, case.has_graph)
-    yield Holder(case.pile, "what earlier steps left", [fix], note.strip())
+    fix = against_a_leak(case.trainer, case.has_graph)
+    yield Holder(case.leak, "what earlier steps left", [fix], note.strip())
     fix = (
         "Run a line that fails, such as 1/0, to replace that traceback. "
         "In a plain console, traceback.clear_frames(sys.last_traceback) does too."

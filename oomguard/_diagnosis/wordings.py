@@ -5,9 +5,9 @@ begins with plain text, which lets the search skip through a long log, so a cond
 before is written as a look-behind after that text. Every repeat is bounded.
 
 The first row that matches wins: a lost context outranks any talk of memory, and a program's own
-wording comes before the general one that it contains. The hints count only where no wording matches.
-They are signs of a kill, and errors known to be something else. Errors that often follow a shortage
-elsewhere, such as an NCCL timeout, are left out, and stay unrecognised.
+wording comes before the general one that it contains. The hints count only where no wording
+matches. They are signs of a kill, and errors known to be something else. Errors that often follow a
+shortage elsewhere, such as an NCCL timeout, are left out, and stay unrecognised.
 """
 
 import json
@@ -39,9 +39,7 @@ WORDINGS, HINTS = (
     for table in ("wordings", "hints")
 )
 FIXES: dict[str, list[str]] = _DATA["fixes"]  # what to try, the likeliest first
-VERDICTS: dict[str, list[str]] = _DATA[
-    "verdicts"
-]  # a summary, and then the fixes that always apply
+VERDICTS: dict[str, list[str]] = _DATA["verdicts"]  # a summary, and the fixes that always apply
 # Each one's name, the modules that show it, and what it calls each change. YOLOv5 comes before
 # Ultralytics, which it imports.
 TRAINERS: dict[str, dict[str, Any]] = _DATA["trainers"]

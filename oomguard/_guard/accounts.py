@@ -44,22 +44,19 @@ class Resting:
             tables = (*map(private.parameters, modules), *map(private.buffers, modules))
             tensors = {id(t): t for table in tables for _, t in table.items() if t is not None}
             trained = {key: t for key, t in tensors.items() if t.requires_grad and t.is_leaf}
-            gradients = [each.grad for each in trained.values() if each.grad is not None]
+            grads = [each.grad for each in trained.values() if each.grad is not None]
             states = []
             for optimizer in list(residents.optimizers):
                 with suppress(AttributeError, KeyError, TypeError):  # it may be a user's own
                     states.append(_state_of(optimizer, trained))
             state = [tensor for _, tensors in states for tensor in tensors]
-            size, present_gradients = (
-                bytes_in(tensors.values()),
-                _device.bytes_on(devices, gradients),
-            )
+            size, present_gradients = bytes_in(tensors.values()), _device.bytes_on(devices, grads)
             wide = bytes_in(each for each in tensors.values() if each.dtype == torch.float32)
             return cls(
                 weights=_device.bytes_on(devices, tensors.values()),
                 gradients=bytes_in(trained.values()) if trains else present_gradients,
                 optimizer_state=sum(whole for whole, _ in states),
-                present=_device.bytes_on(devices, (*tensors.values(), *gradients, *state)),
+                present=_device.bytes_on(devices, (*tensors.values(), *grads, *state)),
                 present_gradients=present_gradients,
                 has_float32=2 * wide > size,
                 all_weights=size,

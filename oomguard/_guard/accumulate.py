@@ -49,7 +49,7 @@ def accumulate(
         raise TypeError("accumulate() needs the batch: accumulate(loss_fn, inputs, targets)")
     total = None if weight is None else _weigh(weight, batch)
 
-    weigh = None if weight is None else partial(_weights, weight, total)
+    weigh = None if weight is None else partial(_weights, weight, total or 0.0)
     with oomguard(**options):
         loss = current_step().call(partial(loss_fn), None, batch, {}, weigh)
         if not isinstance(loss, Tensor) or loss.numel() != 1:

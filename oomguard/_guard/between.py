@@ -8,19 +8,19 @@ from typing import Any
 from .. import _torch_private as private
 from .._plans.replay import pending
 from .._plans.watch import written_by
-from .leaks import Pile
+from .leaks import Leak
 
 
 class Between(private.FunctionMode):
-    """Has a replay's tensors copied before they are overwritten, and shows a pile what is made."""
+    """Has a replay's tensors copied before they are overwritten, and shows a leak what is made."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.pile: Pile | None = None
+        self.leak: Leak | None = None
         self._is_on = False
 
     def update(self) -> None:
-        if not (pending or self.pile):
+        if not (pending or self.leak):
             self.remove()
         elif not self._is_on:
             self._is_on = True
@@ -36,6 +36,6 @@ class Between(private.FunctionMode):
                 for replays in pending:
                     replays.before_write(tensor)
         result = func(*args, **kwargs)
-        if self.pile is not None:
-            self.pile.note(result, (args, kwargs))
+        if self.leak is not None:
+            self.leak.note(result, (args, kwargs))
         return result

@@ -135,7 +135,7 @@ def _holders(
     if cause.cause == "host_memory" and reading.kind is not Kind.HOST_OOM:  # the card had room
         return [], []
     case = case_of(step, reading, unwound)
-    if case.room and case.traceback + case.pile > case.room / 2:
+    if case.room and case.traceback + case.leak > case.room / 2:
         for record in step.models:  # once that is cured, their plans will be far too small
             record.forget()
     return advise(case, cause.fixes)

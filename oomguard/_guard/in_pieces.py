@@ -123,14 +123,12 @@ class _Calls:
             _device.free_cache()
             return watch.lasting or (None if _marks(piece) == before else "has changed its batch")
 
-        self._undo, is_known = (
-            undo,
-            self.record.traits.is_watched and not self.record.traits.runs_once,
-        )
+        traits, self._undo = self.record.traits, undo
+        is_known = traits.is_watched and not traits.runs_once
         allow(fallback.CARD_ONLY)
         with intercept.handling(None), private.NO_MODE if is_known else watch.watching():
             result = self._fn(*piece)
-        self.record.traits.is_watched, self.record.traits.runs_once = True, watch.lasting
+        traits.is_watched, traits.runs_once = True, watch.lasting
         allow(fallback.ANY)
         return result
 

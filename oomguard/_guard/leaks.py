@@ -1,12 +1,11 @@
 """Find the line that makes the tensors that pile up.
 
 For a few steps at a time, each new tensor is put down to the user's line that made it. A variable
-of the loop holds as much in one step as in the next. A pile holds more.
+of the loop holds as much in one step as in the next. A leak holds more.
 """
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -14,19 +13,19 @@ from torch import UntypedStorage
 
 from .. import _device
 from .. import _torch_private as private
-from .._diagnosis.advice import against_a_pile, made_at, trainer_in_use
+from .._diagnosis.advice import against_a_leak, made_at, trainer_in_use
 from .._diagnosis.growth import Growth
 from .._errors import user_frame
 from .._sizes import format_size
 from .._tree import tensors_in
 from .._weak import WeakMap
 
-_FIRST_STEPS = 3  # in which outputs are always traced: a pile may fill the device by the fourth
+_FIRST_STEPS = 3  # in which outputs are always traced: a leak may fill the device by the fourth
 _TRACED = 4  # steps, once there is a suspicion
 _NOTABLE = 0.002  # of the device, in one step
 
 
-class Pile:
+class Leak:
     """What one model's steps leave behind."""
 
     def __init__(self) -> None:
@@ -43,12 +42,12 @@ class Pile:
         return self._to_trace > 0
 
     def take_stock(self, held: int | None, elements: int, record: Any) -> str | None:
-        """Look at what the steps before have left. Word the news of a pile, once."""
+        """Look at what the steps before have left. Word the news of a leak, once."""
         if not (rate := self._rate(held, elements, partial(_device.room, record.devices))):
             return None
         left = max((_device.room(record.devices) or 0) - self.held, 0) // rate + 1
         outlook = f"will fill the device within {left} step{'s' * (left > 1)}"
-        cure = against_a_pile(trainer_in_use(record.owner()), record.has_graph)
+        cure = against_a_leak(trainer_in_use(record.owner()), record.has_graph)
         return (
             f"memory held between steps keeps growing, by {format_size(rate)} a step, and "
             f"{'is filling the host' if _device.on_host() else outlook}. {made_at(self.line)}{cure}"
@@ -97,20 +96,3 @@ class Pile:
         if not self.is_tracing:
             self._lines.clear()
             self._alive, self._gain, self.is_suspect = Counter(), 0, False
-
-
-def tracing(pile: Pile) -> AbstractContextManager[Any]:
-    return _Tracing(pile) if pile.is_suspect else private.NO_MODE
-
-
-class _Tracing(private.FunctionMode):
-    """Shows a pile what is made inside a model, where a hook may keep it."""
-
-    def __init__(self, pile: Pile) -> None:
-        super().__init__()
-        self._pile = pile
-
-    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = func(*args, **kwargs)
-        self._pile.note(result, (args, kwargs))
-        return result

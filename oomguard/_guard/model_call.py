@@ -61,17 +61,14 @@ class ModelCall:
             hosting.clear_the_card(step, call, record)  # or there is no room to check it
 
     def choose(self, tried: list[Plan]) -> Plan | None:
-        history, is_free = self.record.history, self._step.options.micro_batch is None
-        if (
-            is_free
-            and not (tried or self._has_weights_on_host)
-            and history.may_fit_whole(self.elements)
-        ):
+        history, is_forced = self.record.history, self._step.options.micro_batch is not None
+        is_bound = is_forced or tried or self._has_weights_on_host
+        if not is_bound and history.may_fit_whole(self.elements):
             return WHOLE
         self._plans = self._ladder()
         if tried and not history.sizes.points:  # with nothing measured, it has shed all that it can
-            for plan in [each for each in self._plans if each.outline == tried[-1].outline][-1:]:
-                history.failed(plan, self.elements)
+            for last in [each for each in self._plans if each.outline == tried[-1].outline][-1:]:
+                history.failed(last, self.elements)
         plan = history.choose(self._plans, self.elements, tried)
         is_first_overflow = plan and plan.overflow and not self._has_weights_on_host
         if is_first_overflow and hosting.make_way(self._step, self._call, self.record):
@@ -93,9 +90,8 @@ class ModelCall:
         hooks = call.has_graph and call.traits.takes_hooks and private.saved_hooks_are_free()
         repeats = hooks and self._start and not call.traits.runs_once
         has_host = fallback.state.limit != 0 and not self._host_is_short
-        can = can._replace(
-            offload=hooks and has_host, droppable=repeats and call.traits.droppable or 0
-        )
+        droppable = call.traits.droppable if repeats else 0.0
+        can = can._replace(offload=hooks and has_host, droppable=droppable)
         plans = ladder(can._replace(overflow=has_host and not why_no_spill(call.devices)))
         # With weights on the host, each piece and each replay would fetch them again.
         return [each for each in plans if each.overflow and self._has_weights_on_host] or plans
@@ -136,10 +132,8 @@ class ModelCall:
                     result, largest = self._split(plan, run, replays)
                 else:
                     with self._watching(plan.recompute, is_strict=plan.recompute) as watch:
-                        result, largest = (
-                            run(call.args, call.kwargs, watch),
-                            watch and watch.largest,
-                        )
+                        result = run(call.args, call.kwargs, watch)
+                    largest = watch and watch.largest
                     sizes.add(self.elements, shedding.total)
         finally:
             self._no_offload = shedding.no_room or ""
@@ -170,7 +164,7 @@ class ModelCall:
 
     @contextmanager
     def _watching(self, is_needed: bool, *, is_strict: bool = False) -> Iterator[Any]:
-        """Unless it ``is_strict``, a forward that does something for good goes on, and may spill."""
+        """Unless it ``is_strict``, a forward that cannot be undone goes on, and may spill."""
         traits, on_lasting = self._call.traits, None if is_strict else partial(allow, fallback.ANY)
         if not self._start or not (is_needed or traits.runs_once):
             yield None
@@ -205,10 +199,8 @@ class ModelCall:
     def _leave_room_for_backward(self, plan: Plan, size: int, replayed: int) -> None:
         """Allocate for a moment what backward will need, while another plan could take over."""
         call, history = self._call, self.record.history
-        has_fitted, can_spill = (
-            history.has_fitted(plan, self.elements),
-            not why_no_spill(call.devices),
-        )
+        has_fitted = history.has_fitted(plan, self.elements)
+        can_spill = not why_no_spill(call.devices)
         if has_fitted and can_spill:
             return
         load = plan.share * history.sizes.estimate(self.elements)
@@ -252,9 +244,9 @@ class ModelCall:
         if recipe.reason and not is_split:
             allowed = " Without exact=True it would have been, approximately." * bool(recipe.layout)
             found.append(f"It was not split, because it {recipe.reason}.{allowed}")
-        return found + [f"Saved tensors could not be offloaded: {self._no_offload}."] * bool(
-            self._no_offload
-        )
+        if self._no_offload:
+            found.append(f"Saved tensors could not be offloaded: {self._no_offload}.")
+        return found
 
     def shortcut(self, plan: Plan) -> str:
         """Word an approximate plan that would be much quicker than sending all over the bus."""

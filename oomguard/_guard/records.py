@@ -18,7 +18,7 @@ from .._plans.split.check import Recipe
 from .._report.pace import Pace
 from .._tree import Tree, remember
 from .._weak import WeakMap
-from .leaks import Pile
+from .leaks import Leak
 
 _MOST_KINDS = 32
 
@@ -44,7 +44,7 @@ class Record:
     traits: Traits = field(default_factory=Traits)
     history: History = field(default_factory=History)
     recipe: Recipe = field(default_factory=Recipe)
-    pile: Pile = field(default_factory=Pile)
+    leak: Leak = field(default_factory=Leak)
     pace: Pace = field(default_factory=Pace)
     announced: set[Hashable] = field(default_factory=set)
     samples: int | None = None

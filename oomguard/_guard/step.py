@@ -33,7 +33,7 @@ from .._plans.split.passes import adding_up
 from .._report.reporter import Reporter, describe, with_line
 from .._sizes import format_size
 from .._tree import Tree, bytes_in, remember
-from . import hosting, leaks
+from . import hosting
 from .accounts import Accounts, held_on
 from .between import Between
 from .failure import explain_denial, explaining
@@ -74,6 +74,7 @@ class Step:
         self.reporter, self.accounts, self.between = Reporter(), Accounts(), Between()
         self.last_call = LastCall()
         self.stands_aside = False  # for a batch-size finder
+        self._fills: Any = None  # a card on which a new backward is due, and whether it convolves
         self.extra_state: list[Any] = []  # what a framework changes when a forward calls into it
         self.use(options)
         self.begin()
@@ -113,7 +114,9 @@ class Step:
         del arguments  # so that a forward that replaces one frees it
         place, inner = ("accumulate", self) if weight is None else ("forward", None)
         try:
-            with explaining(self, place, record), leaks.tracing(record.pile):
+            if record.leak.is_suspect:  # a hook inside the model may be what keeps tensors
+                self.between.update()
+            with explaining(self, place, record):
                 with intercept.handling(None if call else inner):
                     if call is None:
                         plan, result = WHOLE, forward_of(target)(args, kwargs)
@@ -159,39 +162,30 @@ class Step:
         self.measure_cap(record.devices)
         samples = next((t.shape[dim] for t in inputs if not t.is_nested and t.dim() > dim), None)
         had_gradients = weight is not None and weight.is_leaf and weight.grad is not None
-        self.last_call = LastCall(
-            record.devices,
-            samples or 1,
-            bytes_in(inputs),
-            had_gradients,
-            torch.is_autocast_enabled(),
-        )
+        sizes, is_mixed = (samples or 1, bytes_in(inputs)), torch.is_autocast_enabled()
+        self.last_call = LastCall(record.devices, *sizes, had_gradients, is_mixed)
         if record.round != self.round or not record.has_graph:
             self.count_step(record, elements)
             if (model := record.owner()) is not None:
                 held = held_on(record.devices)
                 self.accounts.begin_step(record, elements, held, inputs)
-                # A KV cache, for one, grows by design.
-                if news := record.pile.take_stock(
-                    None if arguments.opaque() else held, elements, record
-                ):
+                held = None if arguments.opaque() else held  # a KV cache grows by design
+                if news := record.leak.take_stock(held, elements, record):
                     self.reporter.event("growing", news, model=record.name)
                 hosting.count_step(self, model, record)
-        # Where nothing spills, a pile may end the run before there is any suspicion.
-        is_urgent = record.pile.is_tracing and why_no_spill(record.devices)
-        self.between.pile = record.pile if record.pile.is_suspect or is_urgent else None
+        # Where nothing spills, a leak may end the run before there is any suspicion.
+        is_urgent = record.leak.is_tracing and why_no_spill(record.devices)
+        self.between.leak = record.leak if record.leak.is_suspect or is_urgent else None
         return elements
 
     def _end_call(self, record: Record, plan: Plan, elements: int, result: Any, args: Any) -> None:
-        if record.pile.is_tracing:
-            record.pile.note(Tree(result).tensors(), Tree(args).tensors())
+        if record.leak.is_tracing:
+            record.leak.note(Tree(result).tensors(), Tree(args).tensors())
         self.accounts.add_call(record, elements, self.last_call.input_bytes, self.is_training)
         samples = record.samples if plan.pieces > 1 else self.last_call.samples
         self.reporter.ran(plan, samples, record, training=self.is_training)
 
     # 2. Backward
-
-    _fills: Any = None  # a card on which a new kind of backward is due, and whether that convolves
 
     def backward(self, run: Callable[[], Any], *, reaches_all: bool) -> Any:
         """Run a backward, once. ``reaches_all`` says that it adds to every ``.grad`` on its way."""
@@ -255,10 +249,8 @@ class Step:
         if spills is not None and self.reporter.is_new("spills"):
             # The plan that follows gets a line of its own, so a model's first spill is enough.
             records = [*self.models] or [record for each in _last_called if (record := each())]
-            told, topic = (
-                [each.announced for each in records] or [_announced],
-                ("spills", bool(self.models)),
-            )
+            told = [each.announced for each in records] or [_announced]
+            topic = "spills", bool(self.models)
             log = log and any(topic not in each for each in told)
             for each in told if log else ():
                 each.add(topic)

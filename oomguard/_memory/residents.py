@@ -52,10 +52,8 @@ class Residents:
     def have_weights_on_host(self) -> bool:
         """It looks again only when the bytes on the host have changed."""
         if self._looked[0] != fallback.state.overflowed:
-            self._looked = (
-                fallback.state.overflowed,
-                any(map(fallback.holds, self.storages(WEIGHTS))),
-            )
+            found = any(map(fallback.holds, self.storages(WEIGHTS)))
+            self._looked = fallback.state.overflowed, found
         return self._looked[1]
 
     def storages(self, kind: str) -> list[UntypedStorage]:

@@ -65,9 +65,8 @@ def _is_worth_a_copy(tensor: Any) -> bool:
 
 def _is_dense(tensor: Tensor) -> bool:
     """Its copy then has the same strides, and so gets the same kernel."""
-    return tensor.permute(
-        sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    ).is_contiguous()
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
 
 
 def _copy_in(tensor: Tensor) -> Tensor:

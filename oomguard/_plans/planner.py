@@ -119,7 +119,7 @@ def _splits(can: Choices) -> list[Plan]:
 
 def _shedding(can: Choices, pieces: int) -> list[Plan]:
     """Recompute first, and offload only what that leaves: a bus may be slow."""
-    found = []
+    found: list[Plan] = []
     for rung in range(1, 41) if pieces == 1 else (8, 16, 40):
         keep = round(_RUNG**rung, 5)
         needs_more = keep < 1 - can.droppable

@@ -60,11 +60,12 @@ class Reach:
                 self._add(value, depth)
 
     def add_arguments(self, arguments: Tree) -> None:
-        """Take the containers and the arrays that a call is given, and nothing that they lead to."""
+        """Take the containers and the arrays that a call is given, and not what they lead to."""
         for each in arguments.containers.values():
             self.others += [each] * (type(each) is list)
-            self.tables += [t for t in (each, attributes_of(each)) if issubclass(type(t), dict)]
-            self.entries += [(each, slot) for slot in _slots_of(type(each))]
+            tables: Any = each, attributes_of(each)
+            self.tables += [t for t in tables if issubclass(type(t), dict)]
+            self.entries += [(each, slot) for slot in _slots_of(type(each))]  # type: ignore[arg-type]
         for each in arguments.leaves.values():
             if type(each).__name__ == "ndarray":
                 self._add(each, 0)
@@ -84,10 +85,7 @@ class Reach:
             self._add_container(value, depth)
         elif kind in (bytearray, array) or (kind.__name__ == "ndarray" and value.flags.writeable):
             self._count(
-                value,
-                memoryview(value).nbytes // 64
-                if kind in (bytearray, array)
-                else value.nbytes // 64,
+                value, (value if hasattr(kind, "nbytes") else memoryview(value)).nbytes // 64
             )
             self.others.append(value)
         elif is_generator(value):
@@ -102,7 +100,8 @@ class Reach:
         elif kind in (property, cached_property):
             self._follow([value.fget if kind is property else value.func], depth)
         elif issubclass(kind, partial):
-            function, args, kwargs, _ = partial.__reduce__(value)[2]  # type: ignore[misc]
+            state: Any = partial.__reduce__(value)[2]
+            function, args, kwargs, _ = state
             self._follow((function, *args, *kwargs.values()), depth)
         elif kind in weakref.ProxyTypes:
             with suppress(ReferenceError, AttributeError):  # what it stood for is gone
@@ -122,10 +121,8 @@ class Reach:
         self.tables += [vars(module), parameters, *tables]
         for table in filter(None, tables):
             self._follow(table.values(), 0)
-        own = vars(module)
-        self._add_named(
-            {name: own[name] for name in own.keys() - private.MODULE_INTERNALS}, None, 0
-        )
+        own = vars(module).keys() - private.MODULE_INTERNALS
+        self._add_named({name: vars(module)[name] for name in own}, None, 0)
         self._pending.append((type(module), 0))
 
     def _add_object(self, value: Any, depth: int) -> None:

@@ -55,7 +55,7 @@ def tolerance(call: Call, dtypes: Iterable[torch.dtype]) -> float:
 def differs(first: Tensor, second: Tensor, tolerance: float) -> Tensor:
     """The answer stays on the device, so that asking does not wait for it."""
     both = torch.stack([first, second]).to(torch.promote_types(first.dtype, torch.float32))
-    first, second = both.where(both.abs() < _MASKED, 0)
+    first, second = both.where(both.abs() < _MASKED, 0).unbind()
     return torch.dist(first, second) > tolerance * first.norm()
 
 

@@ -124,7 +124,7 @@ def _are_same(now: list[dict[Any, Any]], before: list[dict[Any, Any]]) -> bool:
     """Compare many dicts at once by the identity of their parts, with no Python for each."""
     if [*map(dict.__len__, now)] != [*map(len, before)]:
         return False
-    flat = chain.from_iterable  # lazily: thousands of views at once would wake the collector
+    flat: Any = chain.from_iterable  # lazily: thousands of views at once would wake the collector
     return all(
         all(map(is_, flat(map(view, now)), flat(map(view, before))))
         for view in (dict.keys, dict.values)

@@ -154,12 +154,12 @@ class _Collectives(private.DispatchMode):
 
 
 def _site(known: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-    """Return the line that calls a function, with the dimensions that it names. None: it is ours."""
+    """Return the line that calls a function, and the dimensions it names. None: it is ours."""
     frame: Any = sys._getframe(3)
     while frame.f_code.co_filename.endswith(_PASSING):
         frame = frame.f_back
     if frame.f_code.co_filename.startswith(HOME):
         return None
-    named = (*args[1:], kwargs.get("dim")) if known.takes_dims else ()
+    named: Any = (*args[1:], kwargs.get("dim")) if known.takes_dims else ()
     dims = [d for each in named for d in (each if type(each) in (tuple, list) else [each])]
     return id(frame.f_code), frame.f_lineno, known, *(d for d in dims if type(d) is int and d < 2)

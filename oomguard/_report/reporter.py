@@ -31,7 +31,7 @@ def describe(plan: Any, samples: int | None) -> str:
         text = f"{samples} samples as {plan.pieces} x {'up to ' * uneven}{size}"
     extras = " and ".join(["recomputing"] * plan.recompute + ["offloading"] * plan.offload)
     text += f", {extras} activations" if extras else ""
-    return text + ", with overflow into host memory" * plan.overflow
+    return f"{text}, with overflow into host memory" if plan.overflow else text
 
 
 def fields_of(plan: Any, samples: int | None) -> dict[str, Any]:

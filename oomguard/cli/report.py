@@ -67,22 +67,12 @@ def _summarise(name: str, run: Entries) -> None:
     for key, group in groups.items():
         training, plan, size, exact = key
         whole = seconds.get((training, "whole", None, True))
-        cost = f"{seconds[key] * 1000:.1f} ms" + (
-            f" ({seconds[key] / whole:.2f} x)" if whole else ""
-        )
+        ratio = f" ({seconds[key] / whole:.2f} x)" if whole else ""
         held = max(step["memory"] or 0 for step in group)
-        numbers = _ranges([step["step"] for step in group])
         label = plan + ("" if training else " (no gradients)")
-        rows.append(
-            [
-                numbers,
-                label,
-                size or "all",
-                "yes" if exact else "NO",
-                cost,
-                format_size(held) if held else None,
-            ]
-        )
+        row = _ranges([step["step"] for step in group]), label, size or "all"
+        cost = f"{seconds[key] * 1000:.1f} ms{ratio}", format_size(held) if held else None
+        rows.append((*row, "yes" if exact else "NO", *cost))
     counts = Counter(each["kind"] for each in run)
     approximate = sum(not step["exact"] for step in steps)
     title = (

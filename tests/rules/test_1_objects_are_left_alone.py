@@ -109,9 +109,8 @@ def test_an_odd_object_is_never_asked_anything(name, place):
 def test_a_model_that_cannot_be_put_back_runs_once_and_is_still_recovered():
     def make():
         model, x, calls = mlp(depth=12), torch.randn(256, 8), []
-        model[0].register_forward_hook(
-            lambda *_, steps=itertools.count(): calls.append(next(steps))
-        )
+        steps = itertools.count()
+        model[0].register_forward_hook(lambda *_: calls.append(next(steps)))
         return Step([model], lambda: model(x).square().mean().backward() or len(calls))
 
     found, expected = squeezed(make, 0.5)

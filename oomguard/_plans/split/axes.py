@@ -37,9 +37,8 @@ def _broadcast(given: Given, name: str, operand: Tensor, dim: int, result: Tenso
 def _before(last: Any, given: Given, name: str, operand: Tensor, dim: int, result: Tensor) -> Any:
     """For an operator that works on the ``last`` dimensions, or with None on all but the first."""
     count = len(given[last]) // (1 + (last == "pad")) if type(last) is str else last
-    _require(
-        name not in ("weight", "bias") and dim < (1 if last is None else operand.dim() - count)
-    )
+    free = 1 if last is None else operand.dim() - count
+    _require(name not in ("weight", "bias") and dim < free)
     return dim
 
 
@@ -47,9 +46,8 @@ def _product(spec: str, given: Given, name: str, operand: Tensor, dim: int, resu
     """``spec`` is as for einsum. A third operand is added to the product."""
     *factors, product = spec.split()
     names = [key for key, value in given.items() if isinstance(value, Tensor)]
-    letter = dict(zip(names[::-1], (*factors[::-1], product), strict=False))[name][
-        dim - operand.dim()
-    ]
+    letters = dict(zip(names[::-1], (*factors[::-1], product), strict=False))[name]
+    letter = letters[dim - operand.dim()]
     return product.index(letter) if letter in product else REDUCED
 
 
@@ -76,7 +74,7 @@ def _along(given: Given, name: str, operand: Tensor, dim: int, result: Tensor) -
 
 
 def _indexing(given: Given, name: str, operand: Tensor, dim: int, result: Tensor) -> Any:
-    """Indices may pick within each sample, or from a table that all share. One mask may pick rows."""
+    """Indices may pick within each sample, or from a shared table. One mask may pick rows."""
     used = {at: index for at, index in enumerate(given["indices"]) if index is not None}
     (at, index), *others = used.items()
     is_put = "values" in given
@@ -114,9 +112,9 @@ def _recurrent(given: Given, name: str, operand: Tensor, dim: int, result: Tenso
 _LOSSES = "(mse|smooth_l1|huber|soft_margin)_loss|binary_cross_entropy.*|nll_loss(2d)?_forward"
 _RULES: dict[str, Any] = {
     f"""{_LOSSES}|copy|clone|_to_copy|where|masked_fill|fill|native_dropout|bernoulli|normal|repeat
-    |complex|polar|_prelu_kernel|log_sigmoid_forward|hard.*|softplus|softshrink|c?elu|leaky_relu|gelu
-    |mish|threshold|floor_divide|__.*|isnan|isinf|equal|allclose|_local_scalar_dense|_assert_async
-    """: _broadcast,
+    |complex|polar|_prelu_kernel|log_sigmoid_forward|hard.*|softplus|softshrink|c?elu|leaky_relu
+    |gelu|mish|threshold|floor_divide|__.*|isnan|isinf|equal|allclose|_local_scalar_dense
+    |_assert_async""": _broadcast,
     """(nan)?sum|mean|prod|a?max|a?min|aminmax|(std|var)(_mean)?|median|any|all|logsumexp|argm..
     |linalg_vector_norm|count_nonzero""": _reduction,
     "(add)?mm|_addmm_activation": partial(_product, "ik kj ij"),
@@ -155,7 +153,7 @@ operator_of = lru_cache(maxsize=4096)(Operator)
 
 
 def with_fixed_draws(func: Any, given: Given) -> tuple[Any, int]:
-    """Run it so that dropout keeps every unit, and any other draw is one number. Count the draws."""
+    """Run it so that dropout keeps every unit and any other draw is one number. Count the draws."""
     name, rates = operator_of(func).name, {"dropout_p", "dropout"} & {*private.argument_names(func)}
     is_seeded = torch.Tag.nondeterministic_seeded in func.tags and given.get("train") is not False
     if rates or not is_seeded or "rnn" in name:
@@ -163,13 +161,10 @@ def with_fixed_draws(func: Any, given: Given) -> tuple[Any, int]:
     if name == "native_dropout":
         result: Any = given["input"].clone(), torch.ones_like(given["input"], dtype=torch.bool)
     elif name == "bernoulli":  # its kernel asserts on the probabilities
-        result = (
-            given["self"] if private.updates_an_argument(func) else given["self"].clone()
-        ).fill_(1)
+        result = (given["self"] if operator_of(func).writes else given["self"].clone()).fill_(1)
     elif re.match("rand(?!perm)|uniform|normal|exponential", name):
-        result = private.call_by_name(func, given).fill_(
-            given.get("low", given.get("from", 0)) + 0.75
-        )
+        value = (given.get("low") or given.get("from") or 0) + 0.75
+        result = private.call_by_name(func, given).fill_(value)
     else:
         raise Unfit(f"draws random numbers ({name}) in a way that cannot be checked")
     return result, next(tensors_in(result)).numel()
@@ -182,28 +177,20 @@ def check_values(name: str, given: Given) -> None:
     """
     source: Any = given.get("weight") if name == "embedding" else given.get("self")
     checks: list[tuple[Any, float, float]] = []
-    if name in ("index", "index_put") and all(
-        i is None or i.dtype is not torch.bool for i in given["indices"]
-    ):
-        checks = [(i, -n, n - 1) for i, n in zip(given["indices"], source.shape, strict=False)]
+    if name in ("index", "index_put"):
+        has_mask = any(each.dtype is torch.bool for each in tensors_in(given["indices"]))
+        pairs = zip(given["indices"], source.shape, strict=False)
+        checks = [(i, -n, n - 1) for i, n in pairs if i is not None and not has_mask]
     elif name == "embedding" or isinstance(given.get("index"), Tensor) and name != "take":
-        size = (source.shape or [1])[given.get("dim", 0)]
-        checks = [
-            (given.get("index", given.get("indices")), -size * (name == "index_fill"), size - 1)
-        ]
+        size, index = (source.shape or [1])[given.get("dim", 0)], given.get("indices")
+        checks = [(given.get("index", index), -size * (name == "index_fill"), size - 1)]
     elif "ignore_index" in given:
         labels = given["target"]
         checks = [(labels[labels != given["ignore_index"]], 0, source.shape[source.dim() > 1] - 1)]
-    elif name in ("binary_cross_entropy", "_assert_async"):
-        checks = (
-            [(source, 0, 1), (given["target"], 0, 1)]
-            if "target" in given
-            else [(source != 0, 1, 1)]
-        )
+    elif name == "binary_cross_entropy":
+        checks = [(source, 0, 1), (given["target"], 0, 1)]
+    elif name == "_assert_async":
+        checks = [(source != 0, 1, 1)]
     for values, low, high in checks:
-        if (
-            values is not None
-            and values.numel()
-            and not low <= values.min() <= values.max() <= high
-        ):
+        if values.numel() and not low <= values.min() <= values.max() <= high:
             raise Unfit(FAILS)

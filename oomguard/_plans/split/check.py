@@ -204,9 +204,8 @@ class _Check:
             label = lineage.label_of(tensor) if samples[1:] else self._recipe.rules.get(path)
             trial.labels[path] = label
             if isinstance(label, Axis):
-                if label.is_picked or tensor.shape[label.dim :][:1] != (
-                    label.inner * len(samples),
-                ):
+                is_whole = tensor.shape[label.dim :][:1] == (label.inner * len(samples),)
+                if label.is_picked or not is_whole:
                     raise Unfit("returns results whose shape depends on the samples")
                 lineage.keep_values(path, tensor, label, len(samples))
         self._recipe.known |= {*watch.sites, *trial.changes}
@@ -224,9 +223,8 @@ def check_effects(watch: Watch, changes: Changes, is_of_batch: Any = lambda tens
     for key, value in changes.items():
         if is_generator(value):
             raise Unfit("draws random numbers from a generator of its own")
-        if any(
-            t.requires_grad or is_of_batch(t) for t in Tree(value, objects=True).tensors().values()
-        ):
+        kept = Tree(value, objects=True).tensors().values()
+        if any(each.requires_grad or is_of_batch(each) for each in kept):
             raise _keeps(key)
 
 

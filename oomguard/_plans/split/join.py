@@ -118,5 +118,5 @@ def _times(tensor: Tensor, weight: Amount) -> Tensor | None:
     """An empty piece's mean is NaN, and NaN times nothing would still be NaN."""
     if isinstance(weight, Tensor):
         weight = weight.to(tensor.device)
-        return (tensor * weight).where(weight != 0, 0).to(tensor.dtype)
+        return tensor.mul(weight).where(weight != 0, 0).to(tensor.dtype)
     return None if not weight else tensor if weight == 1 else tensor.mul(weight)

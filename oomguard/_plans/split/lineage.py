@@ -80,9 +80,8 @@ class Lineage(private.DispatchMode):
             raise Unfit(MIXES)
 
     def keep_values(self, key: Hashable, tensor: Tensor, axis: Axis, samples: int) -> None:
-        rows = (
-            tensor.detach().unflatten(axis.dim, (-1, samples, axis.inner)).movedim(axis.dim + 1, 0)
-        )
+        rows = tensor.detach().unflatten(axis.dim, (-1, samples, axis.inner))
+        rows = rows.movedim(axis.dim + 1, 0)
         while rows[0].numel() > _COMPARED:
             longest = max(range(1, rows.dim()), key=rows.size)
             rows = rows[(slice(None),) * longest + (slice(None, None, 3),)]
@@ -119,20 +118,16 @@ class Lineage(private.DispatchMode):
         if labels and self._has_graph and private.inside_function_forward():
             # Reentrant checkpointing is the one custom Function whose backward is known.
             codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
-            if any(
-                c.co_varnames[:1] == ("ctx",) and "checkpoint" not in c.co_filename for c in codes
-            ):
+            files = (code.co_filename for code in codes if code.co_varnames[:1] == ("ctx",))
+            if any("checkpoint" not in file for file in files):
                 raise Unfit(OWN_BACKWARD)
         check_values(known.name, given)
         result, draws = with_fixed_draws(func, given)
         read = {private.storage_id(each) for _, each in operands}
         # cuDNN's RNN draws a seed for its dropout, and hands its weights back.
         self.draws += draws * (known.name != "random" or not self._watch.is_in_cudnn)
-        results = [
-            t
-            for t in filter(is_plain, tensors_in(result))
-            if known.writes or private.storage_id(t) not in read
-        ]
+        results = list(filter(is_plain, tensors_in(result)))
+        results = [each for each in results if known.writes or private.storage_id(each) not in read]
         for tensor in results:
             self.dtypes.add(tensor.dtype)
             if private.storage_id(tensor) not in read:
@@ -186,9 +181,8 @@ class Lineage(private.DispatchMode):
                         size *= bool((other == other.narrow(dim, 0, 1)).all())
         if not size:
             raise Unfit("treats a sample by its place in the batch")
-        self.has_batch_norm |= (
-            "batch_norm" in known.name and given.get("training", False) and axis.dim != 1
-        )
+        is_batch_norm = "batch_norm" in known.name and axis.dim != 1
+        self.has_batch_norm |= is_batch_norm and given.get("training", False)
         if axis.dim is REDUCED or (known.is_loss and given.get("reduction", 1)):
             return self._sum_up(known, given, operand, source, results, count)
         if known.name == "index" and any(

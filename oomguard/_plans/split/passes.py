@@ -95,9 +95,8 @@ class Split:
             values = [joined[path] for path in self._outputs]
             results = _Pieces.apply(self, values, *self._inputs.values(), *self._weights.trainable)
             joined |= dict(zip(self._outputs, results, strict=True))
-            forbid_observing(
-                [joined[path] for path in self._outputs if path in graph.feeding], call
-            )
+            feeding = graph.feeding.intersection(self._outputs)
+            forbid_observing([joined[path] for path in feeding], call)
         return deliver(outcome, joined | {a: joined[b] for a, b in twins.items()}, call.tree)
 
     def _first_run(
@@ -129,9 +128,8 @@ class Split:
         elif torch.is_tensor(amount := self._joiner.amount(self.early[0])) or amount:
             loss = outputs[self.early[0]]  # a mean over nothing is NaN, and so is passed over
             with private.without_autocast():
-                go_backward(
-                    [loss], [self.early[1].to(loss.device).mul(amount).to(loss).view_as(loss)]
-                )
+                gradient = self.early[1].to(loss.device).mul(amount)
+                go_backward([loss], [gradient.to(loss).view_as(loss)])
             self._add_input_gradients(window, inputs)
         finish_copies()  # its rows have left meanwhile
         outcome.take_tensors()
@@ -224,16 +222,14 @@ class Split:
 
     def _backward_with_graph(self, upstream: Leaves) -> list[Tensor | None]:
         """Serve ``create_graph=True``. Every piece's graph stays alive."""
-        self._kept, roots, shares = None, [], []
+        self._kept, roots, shares = None, list[Tensor](), list[Tensor]()
         inputs = {path: each.view_as(each) for path, each in self._inputs.items()}
         weights = [each.view_as(each) for each in self._weights.trainable]
         for index, window in enumerate(self._windows):
             with self._replays.originals():
                 outputs = self._replay(index, self._cut(inputs, window), weights)
-            for found, more in zip(
-                (roots, shares), self._roots(index, outputs, upstream), strict=True
-            ):
-                found += more
+            found = self._roots(index, outputs, upstream)
+            roots, shares = roots + found[0], shares + found[1]
         self._replays.check()
         wanted = [each for each in (*inputs.values(), *weights) if each.requires_grad]
         sums = iter(torch.autograd.grad(roots, wanted, shares, None, True, allow_unused=True))
@@ -256,9 +252,8 @@ class Split:
                 if path not in self._input_sums:
                     self._input_sums[path] = torch.zeros_like(self._inputs[path])
                 dim, total = dict(self._recipe.layout).get(path), self._input_sums[path]
-                (total if dim is None else total.narrow(dim, window.start, len(window))).add_(
-                    leaf.grad
-                )
+                rows = total if dim is None else total.narrow(dim, window.start, len(window))
+                rows.add_(leaf.grad)
 
 
 def _widened(gradient: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ class Count(NamedTuple):
     def divisor(self, pieces: list[Found]) -> Amount:
         if any(self.number >= len(each[self.site]) for each in pieces):
             raise Unfit(NO_SUM)
-        total = sum(each[self.site][self.number] for each in pieces)
+        total: Amount = sum(each[self.site][self.number] for each in pieces)
         if self.is_labels and total.is_cuda:  # it may stay there, which spares a wait
             return total
         return max(float(total) + self.offset, self.least)
