@@ -126,6 +126,9 @@ class ModelCall:
         whole, replays = sizes.estimate(self.elements) if sizes.points else 0, Replays(call)
         shedding = Shedding(call, plan, replays, whole / plan.pieces)
         run = partial(shedding.run, forward) if plan.recompute or plan.offload else forward
+        # Where nothing spills, a roomier plan must show that operators' scratch space fits too.
+        is_new = may_fail and not self.record.history.has_fitted(plan, self.elements)
+        reserve = self._reserve() if is_new and why_no_spill(call.devices) else []
         try:
             with eagerly():
                 if plan.pieces > 1:
@@ -136,6 +139,7 @@ class ModelCall:
                     largest = watch and watch.largest
                     sizes.add(self.elements, shedding.total)
         finally:
+            reserve.clear()
             self._no_offload = shedding.no_room or ""
             self.record.history.least_kept = 1 - call.traits.droppable
         if call.has_graph and (plan.recompute or plan.pieces > 1):
@@ -199,23 +203,26 @@ class ModelCall:
     def _leave_room_for_backward(self, plan: Plan, size: int, replayed: int) -> None:
         """Allocate for a moment what backward will need, while another plan could take over."""
         call, history = self._call, self.record.history
-        has_fitted = history.has_fitted(plan, self.elements)
         can_spill = not why_no_spill(call.devices)
-        if has_fitted and can_spill:
+        if can_spill and history.has_fitted(plan, self.elements):
             return
-        load = plan.share * history.sizes.estimate(self.elements)
-        if history.fits and not (has_fitted or can_spill):
-            size += int(load / 2)  # growing is not worth the risk of a backward that ends the run
         gradients = [w.nbytes for w in call.weights.trainable if w.is_leaf and w.grad is None]
         # What backward frees makes room for the rest, except in the pieces after the first.
-        freed = load * (plan.recompute and plan.pieces == 1)
-        size += int(max(sum(gradients) + replayed * (not can_spill) - freed, 0)) + max(
-            gradients, default=0
-        )
-        if len(call.devices - {torch.device("cpu")}) <= 1:
-            device = call.card.device if call.card else "cpu"
-            # In parts, so that a fragmented card is not taken for a full one.
-            _ballast = [torch.empty(size // 3, dtype=torch.uint8, device=device) for _ in range(3)]
+        load = plan.share * history.sizes.estimate(self.elements)
+        freed = load * (plan.recompute and plan.pieces == 1) / (1 if can_spill else 2)
+        size += int(max(sum(gradients) + replayed * (not can_spill) - freed, 0))
+        is_first = not self.record.for_backward
+        self.record.for_backward = (size + max(gradients, default=0)) / self.elements
+        self._reserve()
+        if is_first and plan.recompute and not can_spill:
+            raise Unfit("has yet to run with that much set aside")
+
+    def _reserve(self) -> list[torch.Tensor]:
+        """Take it in parts, so that a fragmented card is not taken for a full one."""
+        call, size = self._call, int(self.record.for_backward * self.elements / 3)
+        parts = 3 * (len(call.devices - {torch.device("cpu")}) <= 1)
+        device = call.card.device if call.card else "cpu"
+        return [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(parts)]
 
     def take_back(self, failure: Failure | None) -> str | None:
         call, watch, self._watch = self._call, self._watch, None
@@ -251,7 +258,7 @@ class ModelCall:
     def shortcut(self, plan: Plan) -> str:
         """Word an approximate plan that would be much quicker than sending all over the bus."""
         splits = [each for each in self._plans if not each.exact and not each.offload][:3]
-        if not (splits and plan.exact and plan.offload) or plan.kept:
+        if not (splits and plan.exact and plan.offload):
             return ""
         size, why = splits[-1].largest_piece(self.record.samples or 1), self.record.recipe.reason
         return f" micro_batch={size} would be quicker, but approximate: {self._call.name} {why}."

@@ -54,6 +54,7 @@ class Record:
     counted: int = 0  # the elements of the largest input that is in the accounts
     checked_at: int = 0  # the step of its recipe
     retried_at: float = -math.inf  # the step in which a plan last got a second try
+    for_backward: float = 0.0  # bytes that it needs beside a plan's, for each input element
     overflowing_steps: int = 0  # in a row
     fits_the_host: bool = False  # all that it saves could spill
 

@@ -172,7 +172,7 @@ class Sizes:
 class Run(NamedTuple):
     plan: Plan
     elements: int
-    late: bool = False  # of a failure: the forward fitted, and memory ran out afterwards
+    late: bool = False  # it failed after the forward; or, of a fit, it is a guess from a spill
     least: int = 0  # of a failure: the smallest input that it says anything about
 
 
@@ -302,32 +302,31 @@ class History:
     def _shrink(self, run: Run, size: float) -> bool:
         """Say whether a smaller plan may spare a spill of ``size``, and if so see to it."""
         whole, load = self.sizes.estimate(run.elements), self._load(run)
-        if (
-            run.plan.overflow
-            or size <= max(self._unavoidable, _TOLERATED * self._has_dropped_all(run)) * whole
-        ):
+        tolerated = max(self._unavoidable, _TOLERATED * self._has_dropped_all(run))
+        if run.plan.overflow or size <= tolerated * whole:
             return False
-        earlier, before, failures = self._spill or (run, size, self.failures)
-        if earlier.elements != run.elements or size == math.inf or before == math.inf:
-            earlier, before, failures = run, size, self.failures
-        shed, self._spill = self._load(earlier) - load, (earlier, before, failures)
-        has_shed_enough = shed > 0.9 * min(before, load) or (shed > 0 and not self.sizes.points)
-        if (
-            has_shed_enough
-            and before - size < (min(shed, before) if self.sizes.points else before) / 4
-        ):
-            # The smaller plan has not lowered the peak, so it is dropped.
-            self.failures, self._unavoidable = failures, _GROWTH * max(before, size) / whole
-            self.failed(replace(run.plan, keep=earlier.plan.share / _RUNG), run.elements, late=True)
-            self.fits, self._spill = [*self.fits, earlier], None
-            return False
-        self._spill = (run, size, self.failures) if has_shed_enough or shed < 0 else self._spill
-        keep = run.plan.share * (max(1 - size / load, 0.5) if self.sizes.points else 0.5)
-        if any(keep * whole <= self._load(each) < load * _RUNG for each in self.fits):
+        if not self._spill or self._spill[0].elements != run.elements or size == math.inf:
+            self._spill = run, size, self.failures
+        earlier, before, failures = self._spill
+        shed = self._load(earlier) - load if before < math.inf else -1
+        if shed > 0.9 * min(before, load) * bool(self.sizes.points):  # enough to judge by
+            if before - size < (min(shed, before) if self.sizes.points else before) / 4:
+                # The smaller plan has not lowered the peak, so it is dropped.
+                self.failures, self._unavoidable = failures, _GROWTH * max(before, size) / whole
+                above = replace(run.plan, keep=earlier.plan.share / _RUNG)
+                self.failed(above, run.elements, late=True)
+                self.fits, self._spill = [*self.fits, earlier], None
+                return False
+            self._spill = run, size, self.failures
+        elif shed < 0:
+            self._spill = run, size, self.failures
+        wanted = size * (2 if shed > 0 else 1)  # the last estimate was too low
+        keep = run.plan.share * (max(1 - wanted / load, 0.5) if self.sizes.points else 0.5)
+        if any(keep * whole <= self._load(each) < load and not each.late for each in self.fits):
             self.failed(run.plan, run.elements, late=True)  # it has only grown too far
         else:
             self.failed(replace(run.plan, keep=keep), run.elements, late=True)
-            self.fits.append(Run(replace(run.plan, keep=keep * _RUNG**0.5), run.elements))
+            self.fits.append(Run(replace(run.plan, keep=keep * _RUNG**0.5), run.elements, True))
         return True
 
     def forget(self) -> None:

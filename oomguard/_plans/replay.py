@@ -56,7 +56,7 @@ def differs(first: Tensor, second: Tensor, tolerance: float) -> Tensor:
     """The answer stays on the device, so that asking does not wait for it."""
     both = torch.stack([first, second]).to(torch.promote_types(first.dtype, torch.float32))
     first, second = both.where(both.abs() < _MASKED, 0).unbind()
-    return torch.dist(first, second) > tolerance * first.norm()
+    return torch.dist(first, second).gt(tolerance * first.norm())
 
 
 @contextmanager

@@ -48,17 +48,18 @@ def _convolutions():
     return Step([model], lambda: model(x).square().mean().backward())
 
 
-@pytest.mark.usefixtures("either_fallback")
 @pytest.mark.parametrize(("share", "most"), [(0.85, 6), (0.6, 9), (0.4, 12)])
-def test_only_what_is_needed_runs_again(share, most):
+def test_only_what_is_needed_runs_again(share, most, either_fallback):
     expected, step = measure(_convolutions), build(_convolutions)
     with room(expected.room(share)), oomguard():
         for _ in range(8):
             step.modules[0].zero_grad()
             with Operations() as seen:
                 step.body()
-    assert 12 < seen.count["convolution"] <= 12 + most
-    assert {event.plan for event in events()} - {"overflow"} == {"recompute"}
+    # In 40%, a replay and a convolution's scratch space fit together only by a little spilling.
+    plan = "recompute" if either_fallback or share > 0.4 else "offload"
+    assert 12 + (plan == "recompute") <= seen.count["convolution"] <= 12 + most
+    assert {event.plan for event in events()} - {"overflow"} == {plan}
 
 
 class _Doubles(torch.autograd.Function):
