@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from . import bus, card, floor, overhead, pairing, pressure, scaling, speed
+from . import bus, card, floor, overhead, pairing, parts, pressure, scaling, speed
 
 SECTIONS = {
     "bus": bus.host_memory,
@@ -18,6 +18,7 @@ SECTIONS = {
     "scaling": scaling.tenfold,
     "speed": speed.four_models,
     "floor": floor.five_jobs,
+    "parts": parts.beside_pytorchs,
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks", description="Measure what oomguard costs.")
