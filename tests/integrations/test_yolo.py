@@ -91,7 +91,6 @@ def test_ultralytics_under_oomguard_run(data, tmp_path):
     expected = drive(tmp_path / "roomy", -1, "plain", script)
     assert_same_weights(drive(tmp_path / "small", 0.6 * expected["peak"], "run", script), expected)
     # With no room for any plan, Ultralytics' own handler gets the error and halves the batch.
-    hopeless = drive(
-        tmp_path / "tiny", 0.25 * expected["peak"], "run", "--exact", script, fails=True
-    )
+    command = "run", "--exact", "--host-memory", "0", script
+    hopeless = drive(tmp_path / "tiny", 0.25 * expected["peak"], *command, fails=True)
     assert "Reducing to batch=8" in hopeless["output"]
