@@ -92,5 +92,5 @@ def test_ultralytics_under_oomguard_run(data, tmp_path):
     assert_same_weights(drive(tmp_path / "small", 0.6 * expected["peak"], "run", script), expected)
     # With no room for any plan, Ultralytics' own handler gets the error and halves the batch.
     command = "run", "--exact", "--host-memory", "0", script
-    hopeless = drive(tmp_path / "tiny", 0.25 * expected["peak"], *command, fails=True)
+    hopeless = drive(tmp_path / "tiny", 0.35 * expected["peak"], *command, fails=True)
     assert "Reducing to batch=8" in hopeless["output"]
