@@ -32,6 +32,7 @@ from .records import Record
 
 _VAST = 2**36  # bytes. A smaller request may yet fit when others have freed theirs.
 _REFUSAL_LASTS = 25  # steps at first, and then twice as long each time
+_LIGHT = 2**25  # bytes saved for each module
 _MUCH = 0.01  # of the weights' size
 _LEFT_TO_THE_MODELS = Plan(keep=2**-20)
 
@@ -83,7 +84,8 @@ class ModelCall:
             samples = self.record.samples = samples_in(call.tree.tensors(), recipe.layout) or 1
             can = Choices.of(samples, options.micro_batch, options.min_micro_batch, recipe.smallest)
             runs_twice = call.has_graph and (call.traits.reads_outputs or not recipe.has_loss)
-            can = can._replace(exact=recipe.reason is None, runs_twice=runs_twice)
+            is_light = bool(call.card) and recipe.saved < _LIGHT * len(call.modules)
+            can = can._replace(exact=not recipe.reason, runs_twice=runs_twice, is_light=is_light)
         elif options.micro_batch and recipe.reason != NO_BATCH and self.place == "forward":
             message = f"micro_batch is ignored for {call.name}: it {recipe.reason}."
             self._step.reporter.tell_once(self.record, message)

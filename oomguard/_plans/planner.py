@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 _RUNG = 2 ** (-1 / 8)  # from one share to the next: 8% apart
@@ -74,6 +75,7 @@ class Choices(NamedTuple):
     most: int = 1
     exact: bool = True  # splitting is
     runs_twice: bool = False  # all pieces but the last, so it pays to make that as large as fits
+    is_light: bool = False  # a fifth of it would leave the card waiting for Python
     droppable: float = 0.0  # the share that recomputing can spare
     offload: bool = False
     overflow: bool = False
@@ -90,6 +92,11 @@ def ladder(can: Choices) -> Sequence[Plan]:
     """Return the plans in order of preference, which is that of falling shares."""
     last = can.most if can.exact else can.fewest
     plans = [plan for plan in _splits(can) if plan.pieces <= last]
+    if can.runs_twice and can.is_light and can.droppable and can.fewest == 1 and last > 4:
+        # Both repeat one forward, but recomputing does so in far fewer operations.
+        rungs = [e for e in _shedding(can, 1) if 1 / 8 <= e.share < 1 / 4 and not e.offload]
+        others = [e for e in plans if not rungs or not rungs[-1].share <= e.share < 1 / 4]
+        plans = sorted(others + rungs, key=lambda plan: -plan.share)
     if last == 1 or not can.overflow:  # two more forwards of many pieces cost more than overflow
         plans += _shedding(can, last)
     if can.overflow:  # the batch is cut only if most of its results would spill
@@ -268,7 +275,7 @@ class History:
         # Halve until something fits. Then bisect, where a roomier plan would repeat less.
         cheap = [plan for plan in left if plan.exact and not plan.overflow] or left[:1]
         low *= high < math.inf
-        cheap = [plan for plan in cheap if plan.name == "split" and not low] or cheap
+        cheap = [*takewhile(lambda plan: plan.name == "split" and not low, cheap)] or cheap
         plan = next((each for each in cheap if each.share <= (low or 0.5005 * high)), cheap[-1])
         if between := [e for e in cheap if e.keep and e.share > plan.share and low and not tried]:
             return between[len(between) // 2]

@@ -4,7 +4,7 @@ import copy
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
+from itertools import chain, compress, islice
 from operator import is_
 from typing import Any
 
@@ -39,20 +39,24 @@ class Snapshot:
         self._take()
 
     def _take(self) -> None:
-        self._tables = [dict(dict.items(table)) for table in self.reach.tables]
+        self._tables = _flattened(self.reach.tables)
         self._entries = [_entry(*each) for each in self.reach.entries]
         self._others = list(map(_contents, self.reach.others))
         self._values = Values(self.small)
 
     def _differences(self) -> Iterator[tuple[Any, Any, Any, Any]]:
         """Yield the owner, the name, the old value and the new one of each place that differs."""
-        tables = self.reach.tables
-        if not _are_same(tables, self._tables):
-            for table, before in zip(tables, self._tables, strict=True):
-                if not _are_same([table], [before]):
-                    for name in {**before, **dict(dict.items(table))}:
-                        old, new = before.get(name, MISSING), dict.get(table, name, MISSING)
-                        yield from [(table, name, old, new)] * (new is not old)
+        (lengths, *parts), (now, *others) = self._tables, _flattened(self.reach.tables)
+        if lengths != now or not all(map(_is_same_list, parts, others)):
+            items = zip(*parts, strict=True)
+            for table, length in zip(self.reach.tables, lengths, strict=True):
+                before = dict(islice(items, length))
+                for name in (
+                    {**before, **dict(dict.items(table))} if dict.__len__(table) + length else ()
+                ):
+                    old, new = before.get(name, MISSING), dict.get(table, name, MISSING)
+                    if new is not old:
+                        yield table, name, old, new
         for (owner, name), old in zip(self.reach.entries, self._entries, strict=True):
             if (new := _entry(owner, name)) is not old:
                 yield owner, name, old, new
@@ -120,15 +124,11 @@ def _is_small(tensor: Tensor) -> bool:
     return is_bare and tensor.nbytes <= _LARGEST_COPY and tensor.is_contiguous()
 
 
-def _are_same(now: list[dict[Any, Any]], before: list[dict[Any, Any]]) -> bool:
-    """Compare many dicts at once by the identity of their parts, with no Python for each."""
-    if [*map(dict.__len__, now)] != [*map(len, before)]:
-        return False
-    flat: Any = chain.from_iterable  # lazily: thousands of views at once would wake the collector
-    return all(
-        all(map(is_, flat(map(view, now)), flat(map(view, before))))
-        for view in (dict.keys, dict.values)
-    )
+def _flattened(tables: list[dict[Any, Any]]) -> list[list[Any]]:
+    """Return the lengths, the keys and the values of many dicts, with no Python for each."""
+    lengths = [*map(dict.__len__, tables)]
+    filled, views = [*compress(tables, lengths)], (dict.keys, dict.values)
+    return [lengths, *([*chain.from_iterable(map(view, filled))] for view in views)]  # type: ignore[arg-type]
 
 
 def _is_same_list(first: list[Any], second: list[Any]) -> bool:
