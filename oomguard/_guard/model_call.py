@@ -140,6 +140,9 @@ class ModelCall:
                         result = run(call.args, call.kwargs, watch)
                     largest = watch and watch.largest
                     sizes.add(self.elements, shedding.total)
+                    if watch is None:  # what it has saved or returned must stand for all results
+                        outputs = (bytes_in([each]) for each in Tree(result).tensors().values())
+                        call.traits.largest = max([shedding.largest, *outputs]) / self.elements
         finally:
             reserve.clear()
             self._no_offload = shedding.no_room or ""

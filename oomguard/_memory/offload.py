@@ -126,7 +126,7 @@ class Offload:
 
     def __init__(self, budget: float | None, expected: float, under_way: float) -> None:
         self._budget, self._expected, self._under_way = budget, expected, under_way
-        self.total = self._away = self._packs = self._rest = 0
+        self.total = self.largest = self._away = self._packs = self._rest = 0
         self.no_room: str | None = None
         self._users: WeakMap[UntypedStorage, list[weakref.ref[Saved]]] = WeakMap()
         self._waiting: list[tuple[int, int, int, int, weakref.ref[UntypedStorage]]] = []
@@ -155,7 +155,7 @@ class Offload:
     def _add(self, storage: UntypedStorage, saved: Saved) -> None:
         self._packs += 1
         if storage not in self._users:
-            self.total += len(storage)
+            self.total, self.largest = self.total + len(storage), max(self.largest, len(storage))
             if len(storage) >= _SMALLEST.get(storage.device.type, _SMALLEST_ON_A_CARD):
                 stream, reference = private.stream_of(storage.device), weakref.ref(storage)
                 heapq.heappush(self._waiting, (self._packs + 1, self.total, 1, stream, reference))

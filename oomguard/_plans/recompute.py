@@ -40,7 +40,7 @@ class Shedding:
         self.plan, self.replays, self.whole = plan, replays, whole
         self.layers = _layers_by_block(call.modules) if plan.recompute else {}
         self.room = _device.room(call.devices) or 0
-        self.total = self.replayed = 0  # bytes, as last measured
+        self.total = self.replayed = self.largest = 0  # bytes, as last measured
         self.no_room: str | None = None
 
     def run(self, forward: Forward, args: Any, kwargs: Any, watch: Any) -> Any:
@@ -62,7 +62,7 @@ class Shedding:
             self.no_room, total = offload.no_room, offload.total + blocks.dropped
             if plan.recompute and blocks.dropped < blocks.wanted and total:
                 traits.droppable = round(blocks.dropped / total, 2)
-        self.total, self.replayed = total, blocks.finish()
+        self.total, self.replayed, self.largest = total, blocks.finish(), offload.largest
         return result
 
 
