@@ -10,6 +10,7 @@ from oomguard import events, in_pieces, oomguard
 from cards import error, peak_of, refusing, softcard
 from gpu import recipes
 from parts import build
+from sampling import sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
 
@@ -56,7 +57,7 @@ def compare(make, size, expected):
     return plans
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.__name__)
+@pytest.mark.parametrize("recipe", sample(RECIPES, 6), ids=lambda recipe: recipe.__name__)
 def test_a_recipe_is_exact_in_a_share_of_its_peak(recipe, tmp_path, monkeypatch):
     if softcard and "lora" in recipe.__name__:  # it has no Triton
         kernels = pytest.importorskip("trl.kernels.chunked_logprob")

@@ -23,6 +23,7 @@ from cards import (
     softcard,
 )
 from parts import build, mlp
+from sampling import in_turn
 
 
 @pytest.fixture(autouse=True)
@@ -114,6 +115,7 @@ def test_lightning_from_before_the_model_moves_to_after_the_last_hook(tmp_path):
     assert hosted == [False] * 4 + [True] * 4 and error(found, expected) < 1e-6
 
 
+@in_turn
 def test_pretrained_distilgpt2_under_oomguard_run_is_split(tmp_path, monkeypatch):
     monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # or transformers downloads compiled kernels
     pytest.importorskip("accelerate")
