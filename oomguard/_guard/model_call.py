@@ -33,6 +33,7 @@ from .records import Record
 _VAST = 2**36  # bytes. A smaller request may yet fit when others have freed theirs.
 _REFUSAL_LASTS = 25  # steps at first, and then twice as long each time
 _LIGHT = 2**25  # bytes saved for each module
+_SEGMENT = 20 * 2**20  # bytes that the allocator takes from the card for a tensor of 1 MiB
 _MUCH = 0.01  # of the weights' size
 _LEFT_TO_THE_MODELS = Plan(keep=2**-20)
 
@@ -130,7 +131,9 @@ class ModelCall:
         run = partial(shedding.run, forward) if plan.recompute or plan.offload else forward
         # Where nothing spills, a roomier plan must show that operators' scratch space fits too.
         is_new = may_fail and not self.record.history.has_fitted(plan, self.elements)
-        reserve = self._reserve() if is_new and why_no_spill(call.devices) else []
+        reserve = (
+            self._reserve() if is_new and plan.recompute and why_no_spill(call.devices) else []
+        )
         try:
             with eagerly():
                 if plan.pieces > 1:
@@ -216,6 +219,7 @@ class ModelCall:
         load = plan.share * history.sizes.estimate(self.elements)
         freed = load * (plan.recompute and plan.pieces == 1) / (1 if can_spill else 2)
         size += int(max(sum(gradients) + replayed * (not can_spill) - freed, 0))
+        size += _SEGMENT * (call.card is not None and not can_spill)
         is_first = not self.record.for_backward
         self.record.for_backward = (size + max(gradients, default=0)) / self.elements
         self._reserve()

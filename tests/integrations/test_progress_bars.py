@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from sampling import in_turn
+
 pytest.importorskip("lightning")
 pty, pyte = pytest.importorskip("pty"), pytest.importorskip("pyte")
 TESTS = Path(__file__).parents[1]
@@ -42,6 +44,7 @@ for bar in (TQDMProgressBar(), RichProgressBar()):
 """
 
 
+@in_turn
 def test_lines_stand_alone_and_do_not_repeat(tmp_path):
     terminal, its_end = pty.openpty()
     variables = {"PYTHONPATH": f"{TESTS.parent}:{TESTS}", "TERM": "xterm", "COLUMNS": "250"}
