@@ -193,3 +193,20 @@ def test_autograd_still_catches_an_edited_saved_tensor(plan):
         x.add_(1)
         out.square().mean().backward()
     assert events()[0].plan == plan
+
+
+@pytest.mark.parametrize(
+    "count",
+    [lambda h: torch.ones(len(h)).sum(), lambda h: torch.ones(4).expand(h.shape).sum(0)],
+    ids=["one count", "a count for each column"],
+)
+def test_a_sum_over_a_count_that_is_made_from_the_batchs_size(count):
+    class Mean(nn.Linear):
+        def forward(self, x):
+            return (hidden := super().forward(x)).sum(0) / count(hidden)
+
+    def make():
+        model, x = Mean(8, 4), torch.randn(12, 8)
+        return Step([model], lambda: model(x).square().sum().backward())
+
+    assert_same(measure(make, lambda: oomguard(micro_batch=4)).outcome, measure(make).outcome)

@@ -160,6 +160,9 @@ class Lineage(private.DispatchMode):
         if totals and len(totals) < len(labels):
             raise Unfit(f"{MIXES}, through a statistic")
         if totals:
+            for name, other in operands:  # what passes for a constant may have counted the samples
+                if id(other) not in labels and (known.name, name) != ("copy", "self"):
+                    self.scalars[self._watch.site] += other.flatten()[:_COMPARED].tolist()
             return self._mark(results, total_after(known.name, given, totals, results[0]))
         if known.rule is None or given.get("scale_grad_by_freq"):
             raise Unfit(MIXES)
