@@ -47,10 +47,9 @@ def accumulate(
         raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
     if not batch:
         raise TypeError("accumulate() needs the batch: accumulate(loss_fn, inputs, targets)")
-    total = None if weight is None else _weigh(weight, batch)
-
-    weigh = None if weight is None else partial(_weights, weight, total or 0.0)
     with oomguard(**options):
+        total = None if weight is None else _weigh(weight, batch)
+        weigh = None if weight is None else partial(_weights, weight, total or 0.0)
         loss = current_step().call(partial(loss_fn), None, batch, {}, weigh)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             shape = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
