@@ -6,6 +6,8 @@ import sys
 import traceback
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain
+from types import TracebackType
 
 import torch
 
@@ -61,7 +63,7 @@ def note_in_passing(error: BaseException) -> None:
 
 def recognise(error: BaseException) -> Failure | None:
     """Describe ``error`` if freeing memory might cure it. None means: let it through untouched."""
-    if isinstance(error, OOMGuardError) or not isinstance(error, RuntimeError):
+    if isinstance(error, OOMGuardError) or not isinstance(error, RuntimeError | MemoryError):
         return None
     inner = getattr(error, "inner_exception", None)  # torch.compile keeps its cause here
     if isinstance(inner, BaseException):
@@ -101,9 +103,10 @@ def guard_error(failure: Failure | None, verdict: str, *details: str) -> OOMGuar
     return OOMGuardError("\n".join([first, f"oomguard: {verdict}", *(f"  {d}" for d in details)]))
 
 
-def user_frame() -> tuple[int, str]:
+def user_frame(unwound: TracebackType | None = None) -> tuple[int, str]:
     """Return the nearest line outside oomguard and PyTorch: the caller's stacklevel, and a name."""
-    for level, (frame, line) in enumerate(traceback.walk_stack(sys._getframe(1)), start=1):
+    frames = chain([*traceback.walk_tb(unwound)][::-1], traceback.walk_stack(sys._getframe(1)))
+    for level, (frame, line) in enumerate(frames, start=1):
         file = frame.f_code.co_filename
         is_library = file.startswith((HOME, TORCH)) and not file.startswith(_COMMANDS)
         if not is_library and os.path.basename(file) != "contextlib.py":

@@ -9,12 +9,16 @@ for _power, _prefix in enumerate("kmgt", start=1):
 
 def parse_size(size: float | str, name: str = "size", least: int = 1) -> int:
     """Return the bytes in a number or in text such as ``"2GiB"`` or ``"1.5 GB"``."""
-    value = size
+    value, least_meant = size, 512  # a card's smallest block
     if isinstance(size, str):
         match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", size.lower())
         if match and match[2] in _UNITS:
-            value = float(match[1]) * _UNITS[match[2]]
-    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < 2**63:
+            value, least_meant = float(match[1]) * _UNITS[match[2]], 0 if match[2] else 2**17
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if is_number and 0 < float(value) < least_meant:
+        meant = f"{value:g}{'GiB' if float(value) < 256 else 'MiB'}"
+        raise ValueError(f"{name} is in bytes, and {value:g} is too few. Did you mean {meant}?")
+    if not is_number or not least <= float(value) < 2**63:
         raise ValueError(f"{name} must be a number of bytes or text such as '2GiB', not {size!a}")
     return int(value)
 

@@ -9,6 +9,7 @@ import torch
 
 from oomguard import _fallback
 from oomguard._guard import records
+from oomguard._memory.residents import residents
 from oomguard._patches import intercept
 from oomguard._report import events
 from oomguard._report.summary import ledger
@@ -65,6 +66,8 @@ def fresh_state():
     torch.manual_seed(0)
     events._recent.clear()
     records.functions.records.clear()
+    residents.models.clear()
+    residents.optimizers.clear()
     yield
     ledger.clear()
     torch.set_default_dtype(torch.float32)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from oomguard import _fallback
+from oomguard._device.rehearsal import Rehearsal
 
 
 @dataclass
@@ -42,6 +43,15 @@ def without_fallback():
         patch.setattr("oomguard._device.is_rehearsing", lambda: False)
         patch.setattr("oomguard._device.is_unlimited", lambda devices: False)
         yield
+
+
+@contextmanager
+def measured(limit=2**62):
+    """Rehearse a card of ``limit`` bytes. The block's peak goes into the yielded list."""
+    card, peak = Rehearsal(), []
+    with card.limited(limit):
+        yield peak
+    peak.append(card.peak())
 
 
 def build(make):
@@ -79,6 +89,9 @@ class Spy:
 
     def note(self, value):
         print(repr(value), file=self._lines)
+
+    def count(self):
+        return self._lines.getvalue().count("\n")
 
     def take(self):
         found = self._lines.getvalue()

@@ -27,8 +27,8 @@ def is_unlimited(devices: Iterable[torch.device]) -> bool:
 
 
 def on_host() -> int:
-    """Return the bytes of the tensors that the host holds for any device."""
-    return int(fallback.state.held) + sum(each.spilled() for each in Rehearsal.active[-1:])
+    """Return the bytes of the tensors that have overflowed from any device."""
+    return int(fallback.state.overflowed) + sum(each.spilled() for each in Rehearsal.active[-1:])
 
 
 def note_weights(weights: list[Tensor]) -> None:
@@ -38,6 +38,15 @@ def note_weights(weights: list[Tensor]) -> None:
 
 def allocated(devices: Iterable[torch.device]) -> int | None:
     return max((each.allocated() for each in holding(devices)), default=None)
+
+
+def held(devices: Iterable[torch.device]) -> int | None:
+    """Return the bytes in this process's tensors, those that overflow included."""
+    return None if (found := allocated(devices)) is None else found + on_host()
+
+
+def peak(devices: Iterable[torch.device]) -> int:
+    return max((each.peak() for each in holding(devices)), default=0)
 
 
 def bytes_on(devices: Iterable[torch.device], tensors: Iterable[Tensor]) -> int:
@@ -54,10 +63,10 @@ def room(devices: Iterable[torch.device]) -> int | None:
     return min((found.room for each in holding(devices) if (found := each.memory())), default=None)
 
 
-def is_fragmented() -> bool:
-    """Say whether much memory is reserved but unused. Ask while a failed attempt is still alive."""
-    found = filter(None, (each.memory() for each in accelerators_in_use()))
-    return any(each.reserved - each.allocated > 0.1 * each.reserved for each in found)
+def free(devices: Iterable[torch.device]) -> int | None:
+    """Return the bytes that new tensors could take. A card that is nearly full counts alike."""
+    found = filter(None, (each.memory() for each in holding(devices)))
+    return min((max(e.room - e.allocated, e.room // 20) for e in found), default=None)
 
 
 def free_cache(*, collect: bool = False) -> None:

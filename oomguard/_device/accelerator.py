@@ -4,9 +4,9 @@ Nothing here creates a context, and only `Accelerator.synchronize` waits.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -65,14 +65,12 @@ class Accelerator:
         finally:
             self.set_fraction(before)
 
-    @contextmanager
-    def measured(self, peaks: list[int]) -> Iterator[None]:
-        """Append to ``peaks`` the least limit under which the block would fit."""
-        self.backend.reset_peak_memory_stats(self.device.index)
-        yield
-        # The limit of cudaMallocAsync is on tensors, not on its pool.
-        is_native = torch.cuda.get_allocator_backend() == "native"
-        peaks.append(self.counted("reserved" if is_native else "allocated", "peak"))
+    def peak(self) -> int:
+        return self.counted("allocated", "peak")
+
+    def reset_peak(self) -> None:
+        with suppress(AttributeError, RuntimeError):
+            self.backend.reset_peak_memory_stats(self.device.index)
 
     def counted(self, what: str, when: str = "current") -> int:
         """Read one of the allocator's counters. A plugged-in one, and an older XPU, keep none."""
@@ -97,11 +95,11 @@ class Accelerator:
     def size(self) -> int:
         return int(self.backend.get_device_properties(self.device.index).total_memory)
 
-    def mark(self) -> torch.cuda.Event:
+    def mark(self) -> Any:
         """Return an event that has the time at which a CUDA card gets to this point."""
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self.device))
-        return event
+        if is_capturing(self.device):
+            return None
+        return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(True))
 
     def empty_cache(self) -> None:
         """With another device current, this could start a context there."""
@@ -118,6 +116,10 @@ accelerator = cache(Accelerator)
 
 def accelerators(devices: Iterable[torch.device]) -> list[Accelerator]:
     return [accelerator(device) for device in devices if device.type in _KINDS]
+
+
+def first_card(devices: Iterable[torch.device]) -> Accelerator | None:
+    return min(accelerators(devices), key=lambda card: card.device.index or 0, default=None)
 
 
 def accelerators_in_use() -> list[Accelerator]:

@@ -20,14 +20,6 @@ def device_to_limit() -> Accelerator | Rehearsal:
 
 
 @contextmanager
-def measured(limit: int = 2**62) -> Iterator[list[int]]:
-    """Let only ``limit`` bytes fit in the block. Its peak goes into the yielded list."""
-    device, peaks = device_to_limit(), list[int]()
-    with device.limited(limit), device.measured(peaks):
-        yield peaks
-
-
-@contextmanager
 def limited_from_first_use(size: int) -> Iterator[None]:
     """Leave CUDA alone until a module runs: the program may yet pick a card."""
     with ExitStack() as stack:

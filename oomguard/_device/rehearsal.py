@@ -39,6 +39,12 @@ class Rehearsal(private.DispatchMode):
     def allocated(self) -> int:
         return sum(self._on_card.values())
 
+    def peak(self) -> int:
+        return self._peak
+
+    def reset_peak(self) -> None:
+        self._peak = self.allocated()
+
     def spilled(self) -> int:
         return sum(self._on_host.values())
 
@@ -64,11 +70,6 @@ class Rehearsal(private.DispatchMode):
                 yield
         finally:
             self.active.remove(self)
-
-    @contextmanager
-    def measured(self, peaks: list[int]) -> Iterator[None]:
-        yield
-        peaks.append(self._peak)
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)

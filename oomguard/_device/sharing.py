@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections import Counter
+from types import SimpleNamespace
 
 import torch
 
@@ -13,7 +13,7 @@ from .._sizes import format_size
 from .accelerator import Accelerator, accelerator, accelerators_in_use
 
 _LEAST_OVERHEAD = 2**29  # held outside PyTorch's allocator: less is put down to our own context
-loaded: Counter[int] = Counter()  # the bytes that torch.load has put on each card
+loaded = SimpleNamespace(on_card_0=0, line="")  # bytes from torch.load, and where it last ran
 
 
 def other_holders(card: Accelerator, wanted: int = 0) -> str | None:

@@ -3,22 +3,17 @@
 Pure logic. It serves the final error, the planner and the command line alike.
 """
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from .._sizes import format_size as size
-from .advice import ON_CARD_0
 from .reading import SIZES, Reading
-from .wordings import FIXES, VERDICTS, Kind
+from .wordings import ADVICE, FIXES, VERDICTS, Kind
 
 _GIB = 2**30
 _LARGE_BLOCK = 20 * 2**20  # what the allocator may round a request up to
 OWN_OVERHEAD = 3 * 2**29  # more than a context and its libraries take outside the allocator
-_SMALLER = "Use smaller samples or a smaller model, mixed precision, or a card with more memory."
-_ADD_THE_GUARD = {
-    "yolov5": "Add at the top of train.py: import oomguard.yolov5; oomguard.yolov5.patch()",
-    "lightning": "Add oomguard.lightning.OOMGuard() to the Trainer's callbacks.",
-    None: "Put the training step inside 'with oomguard():', or start it by: oomguard run train.py",
-}
 
 
 @dataclass(frozen=True)
@@ -44,23 +39,66 @@ class Diagnosis:
 
 def diagnose(reading: Reading, facts: Facts | None = None) -> Diagnosis:
     facts = facts or Facts(guarded=reading.program == "oomguard", windows=reading.windows)
-    if reading.kind in (Kind.FATAL, Kind.OTHER, Kind.MAYBE_OOM):
-        return _not_certainly_memory(reading, facts)
-    if (wording := reading.wording) and wording.program and not facts.is_advised:
-        # For a program other than PyTorch, the table of wordings knows all that can be known.
-        name = "killed" if reading.kind is Kind.HOST_OOM else "undecided"
-        name = wording.cause if wording.cause in ("other_process", "host_memory") else name
-        diagnosis = Diagnosis(wording.cause, VERDICTS[name][0], [], [*FIXES[wording.program]])
-    else:
-        diagnosis = _by_cause(_cause(reading, facts), reading, facts)
+    wording, kind = reading.wording, reading.kind
+    is_foreign = wording is not None and wording.program and not facts.is_advised
+    cause = wording.cause if wording and is_foreign else _cause(reading, facts)
+    name = cause or ("pinned" if kind is Kind.HOST_OOM else "undecided")
+    if kind in (Kind.FATAL, Kind.OTHER) or (kind is Kind.MAYBE_OOM and not facts.host_is_short):
+        cause, name = None, kind.value if wording or kind is not Kind.OTHER else "unknown"
+    elif reading.is_corrupt:
+        cause, name = None, "corrupt"
+    elif is_foreign:
+        name = {"pinned": "killed", "too_large": "undecided"}.get(name, name)
+    elif cause == "host_memory" and kind is Kind.DEVICE_OOM:
+        name = "card_had_room"
+    verdict, known = VERDICTS[name], _known(reading, facts)
+    evidence, fixes = ([*_filled(verdict[part], known)] for part in ("evidence", "fixes"))
+    if wording and is_foreign and name not in ("corrupt", "maybe_oom"):
+        evidence, fixes = (
+            [],
+            [*FIXES[wording.program or ""]],
+        )  # the table knows all that is known
     sizes = {name: getattr(reading, name) for name in SIZES}
-    if known := [f"{size(value)} {name}" for name, value in sizes.items() if value is not None]:
-        diagnosis.evidence.insert(0, f"{', '.join(known)}.")
+    if listed := [f"{size(value)} {name}" for name, value in sizes.items() if value is not None]:
+        evidence.insert(0, f"{', '.join(listed)}.")
     if not facts.is_advised and (siblings := _ranks_on_card_0(reading)):
         held = f"{size(siblings[0])} {'each ' * (len(siblings) > 1)}"
-        diagnosis.evidence.append(f"The job's other ranks seem to hold {held}on card 0.")
-        diagnosis.fixes.insert(0, ON_CARD_0)
-    return diagnosis
+        evidence.append(f"The job's other ranks seem to hold {held}on card 0.")
+        fixes.insert(0, ADVICE["card 0"])
+    return Diagnosis(cause, verdict["summary"], evidence, fixes)
+
+
+def _filled(lines: list[str], known: dict[str, str]) -> Iterator[str]:
+    for line in lines:
+        with suppress(KeyError):
+            yield line.format(**known)
+
+
+def _known(reading: Reading, facts: Facts) -> dict[str, str]:
+    """Return what the lines of a verdict may name. A condition that holds is an empty text."""
+    message, reserved, total = reading.message.lower(), reading.reserved, reading.total
+    less = [ADVICE.get(f"add {reading.program}", ADVICE["add"]), ADVICE["smaller"]][facts.guarded :]
+    less = [_subdivisions(*reading.darknet_batch)] if reading.program == "darknet" else less
+    is_shared = "bus error" in message or "no space left" in message
+    is_paged = facts.windows or reading.kind is not Kind.HOST_OOM or "1455" in message
+    is_expandable = facts.is_advised or "expandable_segments" in message
+    values = {
+        "holders": facts.holders or ", ".join(f"pid {p} ({size(n)})" for p, n in reading.processes),
+        "freer_card": facts.freer_card,
+        "host_available": facts.host_available and size(facts.host_available),
+        "idle": reserved and size(reserved - (reading.allocated or 0)),
+        "outside": total and reserved is not None and size(total - (reading.free or 0) - reserved),
+        "variable": f"PYTORCH_{'CUDA_' * ('pytorch_alloc_conf' not in message)}ALLOC_CONF",
+        "setting": not facts.windows
+        and ("expandable_segments:True" if is_expandable else "max_split_size_mb:128"),
+        "guarded" if facts.guarded else "unguarded": True,
+        "windows": facts.windows,  # which has no expandable segments
+        "shared": is_shared,
+        "paged": not is_shared and (is_paged or "paging" in message),
+        "overflowed": "1eb" in message,
+        **dict(zip(("first", "second"), [] if facts.is_advised else less, strict=False)),
+    }
+    return {name: "" if value is True else str(value) for name, value in values.items() if value}
 
 
 def _ranks_on_card_0(reading: Reading) -> list[int]:
@@ -78,7 +116,9 @@ def _cause(reading: Reading, facts: Facts) -> str | None:
     allocated, reserved, allowed = reading.allocated or 0, reading.reserved, reading.allowed
     message = reading.message.lower()
     if reading.kind is Kind.HOST_OOM:
-        return None if "pin memory" in message else "host_memory"
+        return reading.wording and reading.wording.cause
+    if reading.kind is Kind.MAYBE_OOM:
+        return "host_memory" if facts.host_is_short else None
     if "mps backend" in message or "buffer size" in message:
         return "too_large"
     if total and requested + allocated > total and not facts.holders:
@@ -101,15 +141,6 @@ def _cause(reading: Reading, facts: Facts) -> str | None:
     return "too_large" if reserved + requested > total / 2 and free + others < requested else None
 
 
-def _use_less(reading: Reading, facts: Facts) -> list[str]:
-    if facts.is_advised:
-        return []
-    if reading.program == "darknet":
-        return [_subdivisions(*reading.darknet_batch)]
-    add = _ADD_THE_GUARD.get(reading.program, _ADD_THE_GUARD[None])
-    return [_SMALLER] if facts.guarded else [add, _SMALLER]
-
-
 def _subdivisions(batch: int | None, now: int | None) -> str:
     if batch is None:
         return "Raise subdivisions in the .cfg file, to a value that divides batch."
@@ -117,70 +148,3 @@ def _subdivisions(batch: int | None, now: int | None) -> str:
     if not larger:
         return f"subdivisions is already as large as batch ({batch}), so lower width and height."
     return f"Raise subdivisions in the .cfg file to {larger[0]}, which divides batch={batch}."
-
-
-def _verdict(name: str, cause: str | None, before: list[str], after: list[str]) -> Diagnosis:
-    """The fixes that always apply come between those ``before`` and ``after``."""
-    summary, *fixes = VERDICTS[name]
-    return Diagnosis(cause, summary, [], [*before, *fixes, *after])
-
-
-def _by_cause(cause: str | None, reading: Reading, facts: Facts) -> Diagnosis:
-    less = _use_less(reading, facts)
-    if cause == "host_memory":
-        return _host_memory(reading, facts)
-    if cause is None and reading.kind is Kind.HOST_OOM:
-        return _verdict("pinned", None, [], _host_memory(reading, facts).fixes)
-    if cause is None:
-        look = ["Check whether another process is using the card: oomguard doctor"]
-        return _verdict("undecided", None, less, [] if facts.guarded else look)
-    found = _verdict(cause, cause, [], less if cause == "too_large" else less[:1])
-    if cause == "fragmentation":
-        idle = size((reading.reserved or 0) - (reading.allocated or 0))
-        found.evidence += [f"{idle} is reserved but unused, in pieces too small for the request."]
-        found.fixes.insert(0, f"Before starting Python, run: {_setting(reading.message, facts)}")
-    elif cause == "other_process":
-        listed = ", ".join(f"pid {pid} ({size(held)})" for pid, held in reading.processes)
-        found.evidence += [f"On the card: {who}."] if (who := facts.holders or listed) else []
-        if reading.total and reading.free is not None and reading.reserved is not None:
-            outside = reading.total - reading.free - reading.reserved
-            found.evidence.append(f"{size(outside)} is held outside this process's PyTorch.")
-        found.fixes[1:] = ["Raise wait= to wait longer."] if facts.guarded else less[:1]
-        found.fixes[:0] = [f"Use {facts.freer_card}."] if facts.freer_card else []
-    return found
-
-
-def _host_memory(reading: Reading, facts: Facts) -> Diagnosis:
-    message, had_room, first = reading.message.lower(), reading.kind is Kind.DEVICE_OOM, []
-    if "bus error" in message or "no space left" in message:
-        first = ["Give the container more shared memory: docker run --shm-size=8g"]
-    elif facts.windows or had_room or "1455" in message or "paging" in message:
-        first = ["On Windows, enlarge the page file, or let Windows manage its size."]
-    found = _verdict("card_had_room" if had_room else "host_memory", "host_memory", first, [])
-    if facts.host_available is not None:
-        found.evidence.append(f"The host can commit {size(facts.host_available)} more.")
-    return found
-
-
-def _setting(message: str, facts: Facts) -> str:
-    """Return the command that suits the platform, and the version or the message's own advice."""
-    expandable = facts.is_advised or "expandable_segments" in message
-    name = "PYTORCH_ALLOC_CONF" if "PYTORCH_ALLOC_CONF" in message else "PYTORCH_CUDA_ALLOC_CONF"
-    if facts.windows:  # which has no expandable segments
-        return f'set {name}=max_split_size_mb:128 (PowerShell: $env:{name}="max_split_size_mb:128")'
-    return f"export {name}={'expandable_segments:True' if expandable else 'max_split_size_mb:128'}"
-
-
-def _not_certainly_memory(reading: Reading, facts: Facts) -> Diagnosis:
-    if reading.kind is Kind.FATAL:
-        return _verdict("fatal", None, [], [])
-    if reading.kind is Kind.MAYBE_OOM:
-        host = _host_memory(reading, Facts(windows=True, host_available=facts.host_available))
-        maybe = _verdict("maybe_oom", None, [*_use_less(reading, facts)[:1], *host.fixes], [])
-        return host if facts.host_is_short else maybe
-    if reading.wording is None:
-        return _verdict("unknown", None, [], [])
-    overflow = ["Look for a negative or overflowed tensor size."] * (
-        "1eb" in reading.wording.pattern
-    )
-    return _verdict("other", None, FIXES.get(reading.wording.program or "", []), overflow)

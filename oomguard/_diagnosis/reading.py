@@ -7,29 +7,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .wordings import HINTS, WORDINGS, Kind, Wording
+from .wordings import FIGURES, HINTS, SIGNS, WORDINGS, Kind, Wording
 
 SIZES = "requested", "free", "allocated", "reserved", "allowed", "total"  # in a `Reading`
 _SIZE = r"(\d{1,30}(?:\.\d{0,9})?) ?([kmgt]i?b|bytes|b)\b"
 _COUNT = r"(\d[\d,]{0,26})()"  # of bytes
 _FIELDS = {
-    "requested": (
-        f"(?:tried to|cannot) allocate {_SIZE}",
-        f"(?:requested|buffer) ?(?:size|memory)?: {_SIZE}",
-        rf"(?:out of memory allocating|tensor with|allocation of|mmap|memory \() ?{_COUNT} bytes",
-        f"(?:(?:buffer|alloc|allocation) of size|requested bytes of) {_COUNT}",
-        f"(?:to allocate|to cudamalloc|allocate request for|allocating) {_SIZE}",
-        f"{_SIZE} kv cache is needed",
-    ),
-    "total": (f"{_SIZE} total capacity", f"total capaci?ty of {_SIZE}", f"device limit ?: {_SIZE}"),
-    "free": (
-        rf"{_SIZE} (?:is )?free(?! \(acc)",
-        rf"(?:according to cuda\) ?:|memory is only) {_SIZE}",
-    ),
-    "allocated": (f"{_SIZE} (?:already|is) allocated", f"(?:mps|currently) allocated ?: {_SIZE}"),
-    "reserved": (f"{_SIZE} reserved in total",),
-    "cached": (f"{_SIZE} (?:cached|is reserved by pytorch but unallocated)",),
-    "allowed": (f"{_SIZE} allowed", rf"(?:max allowed:|memory fraction\) ?:) {_SIZE}"),
+    name: [each.replace("SIZE", _SIZE).replace("COUNT", _COUNT) for each in patterns]
+    for name, patterns in FIGURES.items()
 }
 _NOISE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]|\[(?:rank|default) ?\d{1,6}\]:|\x00")
 _BREAKS = re.compile(r"[^\S ]\s*| \s+")
@@ -41,17 +26,7 @@ _CONTEXT = 2500  # that a pattern may look at, either way
 _ENDING = 6000  # in which the error that ended a run is looked for
 _ROWS = [(row, re.compile(row.pattern)) for row in (*WORDINGS, *HINTS)]
 _VAGUE = re.compile(r"out.of.memory|(enough|insufficient|available) memory|\boom\b|to allocate")
-_PROGRAMS = {
-    "oomguard": ("oomguarderror",),
-    "darknet": ("darknet: ", "dark_cuda.c"),
-    "yolov5": ("yolov5", "models/yolo.py", "models\\yolo.py"),
-    "lightning": ("pytorch_lightning", "lightning/pytorch", "lightning\\pytorch"),
-}
-_SIGNS = _PROGRAMS | {
-    "python": ("pytorch", "traceback"),
-    "windows": ("\\site-packages\\", ":\\", "winerror"),
-    "ranks": ("torch.distributed", "torch/distributed", "local_rank"),
-}
+_PROGRAMS = "oomguard", "darknet", "yolov5", "lightning"
 _SETTINGS = {
     name: re.compile(rf"{name}(?<!\w{name}) ?= ?([1-9]\d{{0,4}})\b")
     for name in ("batch", "mini_batch", "subdivisions")  # Darknet's
@@ -77,6 +52,11 @@ class Reading:
     program: str | None = None
     windows: bool = False
     darknet_batch: tuple[int | None, int | None] = (None, None)  # batch and subdivisions
+
+    @property
+    def is_corrupt(self) -> bool:
+        """Whether the request is far beyond any card, and any mistake about a batch."""
+        return self.kind is Kind.DEVICE_OOM and (self.requested or 0) > 2**44
 
 
 class _Mention(NamedTuple):
@@ -135,7 +115,7 @@ class _Scan:
                 if "Plan failed with" not in text[max(at - 200, 0) : at]:  # cuDNN tries the next
                     mention = _Mention(index, self._dropped + at, text[at : at + _WINDOW], lead_in)
                     self._mentions[index].append(mention)
-        self._signs |= {name for name, parts in _SIGNS.items() if any(p in lower for p in parts)}
+        self._signs |= {name for name, parts in SIGNS.items() if any(p in lower for p in parts)}
         self._signs |= {"capital"} if "CUDA Error: out of memory" in text else set()
         for name, pattern in _SETTINGS.items():
             if values := pattern.findall(lower):

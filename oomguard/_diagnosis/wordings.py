@@ -39,10 +39,13 @@ WORDINGS, HINTS = (
     for table in ("wordings", "hints")
 )
 FIXES: dict[str, list[str]] = _DATA["fixes"]  # what to try, the likeliest first
-VERDICTS: dict[str, list[str]] = _DATA["verdicts"]  # a summary, and the fixes that always apply
+VERDICTS: dict[str, Any] = _DATA["verdicts"]  # a line is left out unless all that it names is known
+FIGURES: dict[str, list[str]] = _DATA["figures"]  # SIZE has a unit, and COUNT is of bytes
+SIGNS: dict[str, list[str]] = _DATA["signs"]  # of what has written a log
 # Each one's name, the modules that show it, and what it calls each change. YOLOv5 comes before
 # Ultralytics, which it imports.
 TRAINERS: dict[str, dict[str, Any]] = _DATA["trainers"]
+ADVICE: dict[str, str] = _DATA["advice"]  # by the change
 _LIVE = [(row.kind, re.compile(row.pattern)) for row in WORDINGS if row.program is None]
 
 

@@ -33,9 +33,9 @@ class _Local(threading.local):
 
 
 class Spills(NamedTuple):
-    count: int  # type: ignore[assignment]
     peak: int  # about the most bytes that they held at once
     left: int  # those that they still hold
+    most: int = 0  # that all tensors which overflow have held meanwhile
 
 
 _local, _lock = _Local(), threading.RLock()
@@ -153,7 +153,7 @@ def take_spills() -> Spills | None:
     if not count:
         return None
     # Older ones may have been freed meanwhile, and tensors moved out on purpose.
-    return Spills(count, min(max(peak - before, size // count), size), max(_taken[2] - before, 0))
+    return Spills(min(max(peak - before, size // count), size), max(_taken[2] - before, 0), peak)
 
 
 def take_denials() -> bool:

@@ -17,6 +17,8 @@
 #include <dlfcn.h>
 #include <execinfo.h>
 #include <pthread.h>
+#include <signal.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -61,6 +63,7 @@ struct State {
   Count keep;       // twice this much may stay pinned although it is not in use
   Count batch;      // bytes to be freed before a wait is worth it
   Count lean;       // the largest workspace that a convolution may have on the host
+  Count job;        // the address of the `Member`s that share the budget, or 0
 
   Count pinned, held, peak;                 // bytes: all, those in use, and their most
   Count overflowed;                         // those in use that are not mere copies
@@ -68,6 +71,9 @@ struct State {
   Count workspaces;                         // of cuBLAS, that are on the host now
   Count denials, needed, allowed, unpinnable;  // requests that were not served, and the latest's why
 };
+
+struct Member { Count pid, taken; };  // one process of a job
+constexpr int kMembers = 1024;
 
 struct Calls {  // CUDA's own functions, and three from PyTorch's stable C interface. 0 is success.
   int (*pin)(void** address, size_t size, unsigned flags);
@@ -135,16 +141,28 @@ bool read(const Term& term, int64_t& sum) {
   return false;
 }
 
-int64_t budget() {
+// Tell the job that this process is about to take `more`. Return what its other processes have.
+int64_t others(int64_t more) {
+  int64_t sum = 0, pid = getpid();
+  if (auto* job = reinterpret_cast<Member*>(state.job.load())) {
+    job[pid % kMembers].pid = pid, job[pid % kMembers].taken = state.pinned + state.elsewhere + more;
+    for (Member* each = job; each < job + kMembers; ++each) {
+      if (each->taken && each->pid != pid && !kill(each->pid, 0)) sum += each->taken;
+    }
+  }
+  return sum;
+}
+
+int64_t budget(int64_t more) {
   Lock lock(pool->mutex);
-  int64_t taken = state.pinned + state.elsewhere, most = state.limit;
+  int64_t theirs = others(more), taken = state.pinned + state.elsewhere + theirs, most = state.limit;
   for (auto& [index, terms] : gauges) {
     int64_t free = 0;
     if (!std::all_of(terms.begin(), terms.end(), [&](auto& term) { return read(term, free); })) continue;
     free = std::max<int64_t>(free, 0);
     most = std::min({most, taken + std::max<int64_t>(free - state.leave, 0), (taken + free) / 100 * state.percent});
   }
-  return most;
+  return std::max<int64_t>(most - theirs, 0);
 }
 
 // Spare blocks.
@@ -193,6 +211,7 @@ void trim(int64_t most) {
     }
   }
   for (const Block& block : gone) block.calls->unpin(block.address);
+  others(0);
 }
 
 // Take a spare block that suits `wanted`. `is_pending` says whether a wait would bring one.
@@ -230,7 +249,7 @@ bool find(Block& block) {
   if (state.held + state.elsewhere + block.size > state.limit) return deny(block.size, state.limit, false);
   bool is_pending = false;
   if (reuse(block, is_pending)) return true;
-  int64_t most = budget(), room = most - state.elsewhere - block.size;
+  int64_t most = budget(block.size), room = most - state.elsewhere - block.size;
   if (is_pending && (pool->unwaited >= state.batch || state.pinned > room)) {
     wait_for_cards();
     if (reuse(block, is_pending)) return true;
@@ -288,7 +307,10 @@ bool lend(const Hook& hook, DataPtr& empty, size_t size, bool is_workspace) {
   if (size > kAny / 4 || is_capturing(hook.calls, empty.device_index)) return false;
   auto block = std::make_unique<Block>(Block{nullptr, int64_t((size + kPage - 1) / kPage * kPage), hook.calls, empty.device_index});
   block->queue = queue, block->is_copy = queue, block->is_workspace = is_workspace;
-  if (!find(*block)) return false;
+  int64_t pinned = state.pinned;
+  bool is_found = find(*block);
+  if (!is_found || state.pinned != pinned) others(0);
+  if (!is_found) return false;
   Lock lock(pool->mutex);
   raise_to(state.peak, state.held += block->size);
   raise_to(state.overflowed_peak, state.overflowed += block->size * !block->is_copy);
@@ -401,6 +423,8 @@ void oomguard_share(const void* address) {
   Lock lock(pool->mutex);
   if (auto found = pool->lent.find(address); found != pool->lent.end()) found->second->queue = 0;
 }
+
+int64_t oomguard_others(int64_t more) { return others(more); }
 
 void oomguard_trim(int64_t most) { trim(most); }
 

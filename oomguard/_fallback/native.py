@@ -25,6 +25,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result first
     "allow": (c_int64, c_int64, c_int64),
     "holds": (c_int, c_void_p),
     "share": (None, c_void_p),
+    "others": (c_int64, c_int64),
     "trim": (None, c_int64),
     "release": (None, ctypes.py_object),
 }
@@ -36,7 +37,7 @@ class State(ctypes.Structure):
     _fields_ = [
         (name, c_int64)
         for name in (
-            *("is_on", "limit", "percent", "leave", "elsewhere", "keep", "batch", "lean"),
+            *("is_on", "limit", "percent", "leave", "elsewhere", "keep", "batch", "lean", "job"),
             *("pinned", "held", "peak", "overflowed", "spills", "spilled", "overflowed_peak"),
             *("workspaces", "denials", "needed", "allowed", "unpinnable"),
         )

@@ -8,19 +8,19 @@ from typing import Any
 from .. import _torch_private as private
 from .._plans.replay import pending
 from .._plans.watch import written_by
-from .leaks import Leak
+from .leaks import Pile
 
 
 class Between(private.FunctionMode):
-    """Has a replay's tensors copied before they are overwritten, and shows a leak what is made."""
+    """Has a replay's tensors copied before they are overwritten, and shows a pile what is made."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.leak: Leak | None = None
+        self.pile: Pile | None = None
         self._is_on = False
 
     def update(self) -> None:
-        if not (pending or self.leak):
+        if not (pending or self.pile):
             self.remove()
         elif not self._is_on:
             self._is_on = True
@@ -36,6 +36,6 @@ class Between(private.FunctionMode):
                 for replays in pending:
                     replays.before_write(tensor)
         result = func(*args, **kwargs)
-        if self.leak is not None:
-            self.leak.note(result, (args, kwargs))
+        if self.pile is not None:
+            self.pile.note(result, (args, kwargs))
         return result

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -104,6 +105,12 @@ def install(**options: Any) -> None:
     _installed.scope = scope
 
 
+def install_beneath(options: dict[str, Any]) -> None:
+    """Like `install`, but any guard that the program has set itself keeps its options."""
+    if _installed.scope is None or _installed.scope.pid != os.getpid():
+        _installed.scope = Scope(checked(options), beneath=True)
+
+
 def explain_uncaught(error: BaseException | None) -> None:
     """Under `install`, log our explanation of an error that has ended a program or a cell."""
     if _installed.scope is not None:
@@ -111,7 +118,7 @@ def explain_uncaught(error: BaseException | None) -> None:
 
 
 @atexit.register
-def _end() -> None:
+def end() -> None:
     """The last step has yet to reach the log."""
     if not hasattr(sys, "ps1"):  # a console's last error may be an old one
         explain_uncaught(getattr(sys, "last_value", None))

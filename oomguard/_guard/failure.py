@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,7 +14,6 @@ from .. import _fallback as fallback
 from .._device.accelerator import accelerators_in_use
 from .._device.sharing import freer_card, other_holders, rank
 from .._device.spilling import cap
-from .._diagnosis.advice import advise
 from .._diagnosis.causes import Diagnosis, Facts, diagnose
 from .._diagnosis.reading import Reading
 from .._diagnosis.wordings import Kind
@@ -25,7 +24,7 @@ from .._memory.host import why_no_spill
 from .._memory.residents import residents
 from .._report.events import log_line
 from .._report.reporter import with_line
-from .holders import case_of
+from .holders import advise
 from .records import Phase, Record
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ def explaining(step: "Step", place: str, running: Record | None = None) -> Itera
             yield
         finally:
             step.note_spills(place, running)
-    except RuntimeError as error:
+    except (RuntimeError, MemoryError) as error:
         if not (ours := explained(step, error, place)):
             raise
         for record in {*step.open_graphs(), *filter(None, [running])}:
@@ -93,20 +92,20 @@ def final_error(
 ) -> OOMGuardError:
     on_rank = "" if rank() is None else f" on rank {rank()}"
     details = [f"Memory ran out{on_rank} in {with_line(place)}."] * bool(failure) + [*evidence]
-    devices = step.last_call.devices or {card.device for card in accelerators_in_use()}
+    devices = {device for record in step.models for device in record.devices}
+    devices = devices or {card.device for card in accelerators_in_use()}
     if no_overflow := budget.latest_denial() if fallback.take_denials() else why_no_spill(devices):
         details.append(f"Overflow into host memory could not help: {no_overflow}.")
     if step.waited:
         details.append(f"Not enough came free in a wait of {step.waited:.0f} s.")
-    fixes = ["Later steps will use a smaller plan. To begin with one, set micro_batch."]
-    fixes = fixes * (place == "backward" and bool(step.open_graphs()))
-    if "host_memory" in str(details):
-        fixes.append("Raise host_memory, so that the guard may keep more in the host's memory.")
+    fixes = ["Raise host_memory, so that the guard may keep more in the host's memory."]
+    fixes = fixes * ("host_memory" in str(details))
     if failure is not None:
-        diagnosis = _diagnosis(failure.reading)
-        holders, changes = _holders(step, failure.reading, unwound, diagnosis)
-        if any(line.startswith("No batch size helps") for line in holders):
-            fixes = [fix for fix in fixes if "micro_batch" not in fix]
+        reading, holders, changes = failure.reading, list[str](), list[str]()
+        diagnosis = _diagnosis(reading)
+        had_room = diagnosis.cause == "host_memory" and reading.kind is not Kind.HOST_OOM
+        if not had_room and not reading.is_corrupt:
+            holders, changes = advise(step, place, reading, unwound, diagnosis.fixes)
         fixes = [*changes, *fixes, *(fix for fix in diagnosis.fixes if fix not in changes)]
         lead = [holders.pop(0), f"Try: {fixes.pop(0)}"] if holders and fixes else []
         details = [*lead, *holders, *details, diagnosis.summary, *diagnosis.evidence]
@@ -126,19 +125,6 @@ def _state(phase: Phase, place: str) -> str:
     if phase in (Phase.BACKWARD, Phase.STEPPED):
         return f"{weights}. The gradients hold what backward has added so far."
     return f"{weights}. Earlier gradients are intact."
-
-
-def _holders(
-    step: "Step", reading: Reading, unwound: Any, cause: Diagnosis
-) -> tuple[list[str], list[str]]:
-    """Return who held the memory, the largest first, and the changes that would shrink them."""
-    if cause.cause == "host_memory" and reading.kind is not Kind.HOST_OOM:  # the card had room
-        return [], []
-    case = case_of(step, reading, unwound)
-    if case.room and case.traceback + case.leak > case.room / 2:
-        for record in step.models:  # once that is cured, their plans will be far too small
-            record.forget()
-    return advise(case, cause.fixes)
 
 
 def _diagnosis(reading: Reading) -> Diagnosis:

@@ -1,112 +1,128 @@
-"""After a step is lost, find out who held its memory."""
+"""After a step is lost, find out who held its memory, and what would shrink each of them."""
 
 import gc
-import sys
 import traceback
-from collections.abc import Iterator
-from types import TracebackType
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import _device
 from .. import _torch_private as private
 from .._device.accelerator import accelerators_in_use
 from .._device.sharing import loaded, other_holders, ranks_share_card_0
-from .._diagnosis.advice import Case, trainer_in_use
+from .._diagnosis import advice
+from .._diagnosis.advice import Holder, ranked, trainer_in_use
 from .._diagnosis.reading import Reading
-from .._plans.call import Weights, modules_of
-from .._tree import bytes_in
-from .accounts import Resting
-from .leaks import Leak
+from .._diagnosis.wordings import TRAINERS
+from .._memory.residents import GRADIENTS, STATE, WEIGHTS, residents
+from .._plans.split.check import NO_ROOM
+from .._sizes import format_size
+from .._tree import bytes_in, tensors_in
 from .records import Phase
 
 if TYPE_CHECKING:
     from .step import Step
 
+_FULL = 0.9  # of the room
 
-def case_of(step: "Step", reading: Reading, unwound: TracebackType | None) -> Case:
-    cards, last = accelerators_in_use(), step.last_call
-    devices = last.devices or {card.device for card in cards}
-    models = [model for ref in step.models.values() if (model := ref()) is not None]
-    is_in_eval = bool(models) and not any(model.training for model in models)
-    trains = step.is_training and (not is_in_eval or step.phase is not Phase.FORWARD)
-    callers = (frame.f_code.co_name for frame, _ in traceback.walk_tb(unwound))
-    is_moving = not models and "_apply" in callers  # a model is on its way to the device
-    resting = Resting.of(models, devices, trains) if models else _all_weights(devices, is_moving)
-    # What the first model found as it began, the batch included, is no activation.
-    leak = max((record.leak for record in step.models), key=Leak.per_step, default=Leak())
-    leaked = max(leak.held - leak.first, 0) + leak.per_step() if leak.per_step() else 0
-    in_traceback, has_graphs = _in_last_traceback(devices, models)
-    rested = resting.present - resting.present_gradients * (not last.had_gradients)
-    before = max(leak.held - last.input_bytes - rested - leaked, 0)
-    in_traceback = max(in_traceback, before * has_graphs)
-    other = max(before - in_traceback, 0)
-    held = _held_at_the_time(reading) - resting.present - leaked - in_traceback - other
-    if not models:
-        other, held = max(held, 0), 0
-    # A leak that is joined anew in each step needs its own size again for that.
-    wanted = reading.requested or 0
-    is_joining = leaked > 0 and leaked - leak.per_step() <= wanted <= leaked + 2 * leak.per_step()
-    made = max(held, 0) + (0 if is_joining or is_moving else wanted)
-    state = resting.optimizer_state
-    if step.place == "optimizer.step()":  # it may not have stored what it has made so far
-        state, made = max(state, made), 0
-    crowded = (each.memory() for each in cards if other_holders(each))
-    return Case(
-        room=_device.room(devices) or reading.allowed or reading.total,
-        weights=resting.weights,
-        gradients=resting.gradients,
-        optimizer_state=state,
-        activations=made,
-        leak=leaked + wanted * is_joining,
-        traceback=in_traceback,
-        other_tensors=other,
-        other_processes=max((each.outside for each in crowded if each), default=0),
-        per_step=leak.per_step(),
-        line=leak.line,
-        ranks_share_card_0=ranks_share_card_0(),
-        loaded_onto_card_0=loaded[0],
-        trainer=trainer_in_use(models[0] if models else None, unwound),
-        samples=last.samples,
-        has_graph=step.is_training,
-        is_in_eval=is_in_eval,
-        has_float32=resting.has_float32,
-        could_mix_precision=bool(cards) and resting.has_float32 and not last.is_mixed,
-        fits_in_part=last.fits_in_part,
-        is_held_back=last.is_held_back,
+
+def advise(
+    step: "Step", place: str, reading: Reading, unwound: Any, against_neighbours: list[str]
+) -> tuple[list[str], list[str]]:
+    """Return the evidence, which begins with the largest holder, and the fixes in their order."""
+    cards, record = accelerators_in_use(), next(reversed(step.models), None)
+    devices = record.devices if record else {card.device for card in cards}
+    model, room = (
+        record and record.owner(),
+        _device.room(devices) or reading.allowed or reading.total,
     )
-
-
-def _held_at_the_time(reading: Reading) -> int:
-    if reading.allocated is not None:
-        return reading.allocated + _device.on_host()
-    return reading.total - reading.free if reading.total and reading.free is not None else 0
-
-
-def _all_weights(devices: set[torch.device], is_moving: bool) -> Resting:
-    """No model has been called in this step, so look for every weight that there is."""
+    trainer, sizes, wanted = (
+        trainer_in_use(model, unwound),
+        residents.sizes(devices),
+        reading.requested or 0,
+    )
+    fix, trains = partial(advice.fix, trainer), step.is_training
+    trains &= getattr(model, "training", True) or step.phase is not Phase.FORWARD
     with private.unobserved():
-        found = [t for t in gc.get_objects() if type(t) is nn.Parameter and not t.is_meta]
-        wide = bytes_in(each for each in found if each.dtype == torch.float32)
-        size, present = bytes_in(found), _device.bytes_on(devices, found)
-    return Resting(size if is_moving else present, present=present, has_float32=2 * wide > size)
+        found = residents.tensors(WEIGHTS) if record else gc.get_objects()
+        weights = [*{id(t): t for t in found if type(t) is nn.Parameter and not t.is_meta}.values()]
+        is_wide = 2 * bytes_in(t for t in weights if t.dtype == torch.float32) > bytes_in(weights)
+        sizes[WEIGHTS] = max(sizes[WEIGHTS], _device.bytes_on(devices, weights))
+        used = reading.total - reading.free if reading.total and reading.free is not None else 0
+        made = (reading.allocated or used) + _device.on_host() - sum(sizes.values())
+        if not record and any(f.f_code.co_name == "_apply" for f, _ in traceback.walk_tb(unwound)):
+            sizes[WEIGHTS], wanted = bytes_in(weights), 0  # a model is on its way to the device
+        if trains and (place == "backward" or not sizes[GRADIENTS]):  # not all have been made
+            sizes[GRADIENTS] = bytes_in(each for each in weights if each.requires_grad)
+        sizes[STATE] = max(sizes[STATE], _copies_in_state() * sizes[GRADIENTS])
+    pile = Holder(max(made, 0), "tensors from before the step", [fix("before")])
+    if record:
+        first = max(step.models, key=lambda each: (each.pile.growth.per_step, -each.pile.size))
+        pile, rate = first.pile.holder(first, unwound), first.pile.growth.per_step
+        if rate and abs(wanted - first.pile.growth.size) <= 2 * rate:  # it is joined anew
+            pile, made, wanted = pile._replace(size=pile.size + wanted), made + wanted, 0
+        for each in step.models if room and pile.size > room / 2 else ():
+            each.forget()  # once that is cured, their plans will be far too small
+    made = max(made - pile.size, 0) + wanted
+    if place == "optimizer.step()":  # it may not have stored what it has made so far
+        sizes[STATE], made = max(sizes[STATE], made), 0
+    (size, gradients, state), total = sizes.values(), sum(sizes.values())
+    is_adam = state > 1.5 * gradients and "no Adam" in TRAINERS.get(trainer or "", ())
+    less_state = fix("no Adam", state - gradients) if is_adam else fix("less state", state)
+    holders = [
+        Holder(state, "the optimizer's state", [less_state]),
+        Holder(size, "the weights", [fix("half weights" if is_wide else "weights", total / 2)]),
+        Holder(gradients, "the gradients", [fix("freeze", gradients + state)]),
+        *(pile, _neighbours(against_neighbours)),
+    ]
+    is_hopeless = room and total > _FULL * room
+    if not is_hopeless:
+        holders.append(_activations(step, place, made, fix, bool(cards) and is_wide))
+    evidence, fixes = ranked(holders, room)
+    if is_hopeless:
+        parts = ", ".join(f"{kind} {format_size(size)}" for kind, size in sizes.items())
+        evidence.append(f"No batch size helps. Before any batch: {parts}.")
+    elif place == "backward" and step.open_graphs():
+        fixes.append("Later steps will use a smaller plan. To begin with one, set micro_batch.")
+    if ranks_share_card_0() and fix("card 0") not in fixes:  # it is their card that suffers
+        return [*evidence, "Several ranks are using card 0."], [*fixes, fix("card 0")]
+    return evidence, fixes
 
 
-def _in_last_traceback(devices: set[torch.device], models: list[nn.Module]) -> tuple[int, bool]:
-    """Return the bytes that a console's last error keeps, and whether graphs hang on them."""
-    with private.unobserved():
-        weights = {private.storage_id(w) for each in models for w in Weights(modules_of(each)).all}
-        found = [t for t in _locals_of_last_error() if private.storage_id(t) not in weights]
-        return _device.bytes_on(devices, found), any(not each.is_leaf for each in found)
+def _copies_in_state() -> int:
+    """Count the tensors of its size that an optimizer keeps for a weight."""
+    states = (each for optimizer in residents.optimizers for each in list(optimizer.state.items()))
+    matrices = ((w, state) for w, state in states if torch.is_tensor(w) and w.dim() > 1)
+    return max((sum(t.shape == w.shape for t in tensors_in(s)) for w, s in matrices), default=0)
 
 
-def _locals_of_last_error() -> Iterator[Tensor]:
-    """Reading ``f_locals`` would leave a copy of them on the frame, which nothing clears."""
-    for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None)):
-        for value in gc.get_referents(frame):
-            if issubclass(type(value), Tensor):
-                yield value
-            elif type(value) in (list, tuple):
-                yield from (each for each in value if issubclass(type(each), Tensor))
+def _activations(step: "Step", place: str, size: int, fix: Any, could_mix: bool) -> Holder:
+    if (record := next(reversed(step.models), None)) is None:
+        return Holder(size, "what the failing line makes", [fix("line")])
+    recipe, is_forward = record.recipe, place in ("forward", "accumulate")
+    was_split = is_forward and recipe.layout and not (recipe.reason and step.options.exact)
+    is_held_back = was_split and step.options.min_micro_batch > 1
+    one_is_too_many = (was_split or recipe.reason == NO_ROOM) and not is_held_back
+    applies = {
+        "no_grad": step.is_training and not getattr(record.owner(), "training", True),
+        "min_micro_batch": is_held_back,
+        "batch" + ", no graph" * (not step.is_training): record.samples != 1
+        and not one_is_too_many,
+        "samples": True,
+        "mixed": could_mix and not record.is_mixed,
+    }
+    fixes = [fix(change, size / 2, samples=record.samples) for change in applies if applies[change]]
+    note = "The model is in eval mode, but keeps its graph for a backward."
+    return Holder(size, "the batch's activations", fixes, note if applies["no_grad"] else "")
+
+
+def _neighbours(fixes: list[str]) -> Holder:
+    crowded = (each.memory() for each in accelerators_in_use() if other_holders(each))
+    size = max((each.outside for each in crowded if each), default=0)
+    if not ranks_share_card_0():
+        return Holder(size, "another process", fixes)
+    note = f"Every rank loads {format_size(loaded.on_card_0)} of checkpoints onto card 0."
+    fixes = [advice.fix(None, "card 0")]
+    return Holder(size, "this job's other ranks", fixes, note if loaded.on_card_0 else "")

@@ -19,9 +19,8 @@ from .records import Record
 if TYPE_CHECKING:
     from .step import Step
 
-_TO_TIME = 3  # beginnings of steps. The first step may also find its plan, and pin memory.
-_WORKING_ROOM = 0.5  # of the card
-_CLEARED = "cleared the card"
+_TO_TIME = 4  # beginnings of steps. The first step may also find its plan, and pin memory.
+_LEAST_ROOM, _MOST_ROOM = 1 / 32, 1 / 2  # of the card, for a model that overflows to work in
 
 
 def has_weights_on_host(call: Call) -> bool:
@@ -34,7 +33,7 @@ def has_weights_on_host(call: Call) -> bool:
 
 def make_way(step: "Step", call: Call, record: Record) -> bool:
     """Prepare for overflow. Say whether moving the optimizer's state, which costs less, may do."""
-    if call.card and _CLEARED not in record.announced and residents.clear(call.card, [STATE], 1.0):
+    if call.card and not record.working_room and residents.clear(call.card, [STATE], 1.0):
         return True
     clear_the_card(step, call, record)
     return False
@@ -42,11 +41,12 @@ def make_way(step: "Step", call: Call, record: Record) -> bool:
 
 def clear_the_card(step: "Step", call: Call, record: Record) -> None:
     """Give the operations of a model that overflows room to work in, unless they have enough."""
-    if call.card is not None and (residents.is_cramped or _CLEARED not in record.announced):
-        residents.clear(call.card, (STATE, GRADIENTS, WEIGHTS), _WORKING_ROOM)
+    if call.card is not None and (residents.is_cramped or not record.working_room):
+        wanted = _MOST_ROOM if call.has_graph else 2 * record.working_room or _LEAST_ROOM
+        record.working_room = min(wanted, _MOST_ROOM)
+        residents.clear(call.card, (STATE, GRADIENTS, WEIGHTS), record.working_room)
         step.measure_cap(call.devices)
         slack.make_handles(call.card, convolves=call.traits.convolves)
-    record.announced.add(_CLEARED)
     residents.is_cramped = False
 
 
@@ -55,8 +55,7 @@ def count_step(step: "Step", model: Any, record: Record) -> None:
     overflowed = bool(peak) and residents.are_overflowing
     residents.count_step()
     cards = [each for each in accelerators(record.devices) if each.device.type == "cuda"]
-    if cards:
-        residents.models.add(model)
+    residents.models.add(model)
     if not cards or not (peak or residents.shortfall) or is_capturing(cards[0].device):
         record.overflowing_steps = 0
         return
@@ -66,9 +65,7 @@ def count_step(step: "Step", model: Any, record: Record) -> None:
         slack.make_handles(cards[0], convolves=record.traits.convolves)
     if fallback.state.overflowed:
         step.reporter.overflowed()
-    record.overflowing_steps = (record.overflowing_steps + 1) * (
-        overflowed and not record.history.has_just_failed
-    )
+    record.overflowing_steps = (record.overflowing_steps + 1) * overflowed
     if record.overflowing_steps == _TO_TIME and "host memory" not in record.announced:
         record.announced.add("host memory")
         sizes = residents.on_host()

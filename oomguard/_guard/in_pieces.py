@@ -21,6 +21,7 @@ from .._plans.planner import WHOLE, Choices, Plan, ladder
 from .._plans.reach import Reach
 from .._plans.snapshot import Snapshot
 from .._plans.watch import Watch
+from .._report.summary import ledger
 from .._tree import Tree
 from .block import oomguard
 from .failure import explaining
@@ -83,20 +84,17 @@ class _Calls:
 
     def run(self) -> list[Any]:
         step, record = self._step, self.record
-        step.count_step(record, self.elements)
+        ledger.clock.begin_step(record.card, self.elements, True)
+        step.count_step(record)
         with explaining(step, self.place, record):
             plan, _, failure = interruptibly(recover, step, self)
-        record.history.ran(plan, self.elements)
         if plan != WHOLE or failure:
             step.reporter.announce(record, plan, self.place, failure)
-        step.reporter.ran(plan, self._samples, record, training=False)
+        step.reporter.ran(plan, record, training=False)
         return self._results
 
     def choose(self, tried: list[Plan]) -> Plan | None:
-        history = self.record.history
-        if not tried and history.may_fit_whole(self.elements):
-            return self._plans[0]
-        return history.choose(self._plans, self.elements, tried)
+        return self.record.history.choose(self._plans, self.elements, tried)
 
     def attempt(self, plan: Plan) -> None:
         while left := self._samples - self._done:
@@ -109,6 +107,7 @@ class _Calls:
             else:
                 self._results.append(self._call(piece))
             self._done = window.stop
+        self.record.history.ran(plan, self.elements)
 
     def _call(self, piece: tuple[Any, ...]) -> Any:
         """The user has agreed to a second call, so state that no snapshot holds is no obstacle."""

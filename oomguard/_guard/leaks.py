@@ -1,98 +1,152 @@
-"""Find the line that makes the tensors that pile up.
+"""What piles up between model calls: how much, who holds it, and the line that has made it."""
 
-For a few steps at a time, each new tensor is put down to the user's line that made it. A variable
-of the loop holds as much in one step as in the next. A leak holds more.
-"""
-
+import gc
+import sys
+import traceback
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
-from torch import UntypedStorage
+import torch
+from torch import Tensor, UntypedStorage
 
 from .. import _device
 from .. import _torch_private as private
-from .._diagnosis.advice import against_a_leak, made_at, trainer_in_use
+from .._device.sharing import loaded
+from .._diagnosis.advice import Holder, fix, trainer_in_use
 from .._diagnosis.growth import Growth
 from .._errors import user_frame
+from .._memory.host import why_no_spill
+from .._memory.offload import is_plain, saved_bytes
+from .._memory.residents import KINDS, WEIGHTS, residents
 from .._sizes import format_size
 from .._tree import tensors_in
 from .._weak import WeakMap
 
-_FIRST_STEPS = 3  # in which outputs are always traced: a leak may fill the device by the fourth
-_TRACED = 4  # steps, once there is a suspicion
-_NOTABLE = 0.002  # of the device, in one step
+_COSTLY = 0.25  # of the device
 
 
-class Leak:
-    """What one model's steps leave behind."""
+class Pile:
+    """All that exists as one model is called, but for its batch and the `residents`."""
 
     def __init__(self) -> None:
-        self.growth = Growth()
-        self.line: str | None = None
-        self.first = self.held = 0  # bytes at the beginning of the second step, and of this one
+        self.size = self.steps = self.calls = 0  # the calls are those since the last backward
+        self.growth, self.to_trace, self.line = Growth(), 0, ""
+        self._resting = self._counted_at = self._costly_calls = 0
         self._lines: WeakMap[UntypedStorage, str] = WeakMap()
         self._alive: Counter[str] = Counter()  # bytes by line, after the last traced step
-        self._to_trace, self._steps, self._elements, self._gain = _FIRST_STEPS, 0, 0, 0
-        self._is_told = self.is_suspect = False
+        self._is_told = False
 
-    @property
-    def is_tracing(self) -> bool:
-        return self._to_trace > 0
+    def measure(self, held: int, inputs: list[Tensor], devices: set[torch.device]) -> None:
+        if (
+            abs(held - self._counted_at) > held / 100
+        ):  # counting takes as long as the model is large
+            self._counted_at, self._resting = held, sum(residents.sizes(devices).values())
+        self.size = max(held - self._resting - _device.bytes_on(devices, inputs), 0)
 
-    def take_stock(self, held: int | None, elements: int, record: Any) -> str | None:
-        """Look at what the steps before have left. Word the news of a leak, once."""
-        if not (rate := self._rate(held, elements, partial(_device.room, record.devices))):
+    def news_of_growth(self, record: Any, elements: int) -> str | None:
+        """Take a step's first call. Word a leak, once."""
+        self.growth.add(self.steps, self.size, elements)
+        if self.to_trace:
+            self._look()
+        elif self.steps == 1 and why_no_spill(record.devices):  # a leak may soon end the run
+            self.to_trace = 3
+        if self._is_told or not (rate := self.growth.per_step):
             return None
-        left = max((_device.room(record.devices) or 0) - self.held, 0) // rate + 1
+        room = _device.room(record.devices) or 0
+        free = max(room - self._resting - self.size, 0)
+        if not (self.line or self.to_trace) and self.growth.is_leak(room, free, early=2):
+            self.to_trace = 2
+        if not self.growth.is_leak(room, free) or self.to_trace:
+            return None
+        self._is_told, left = True, free // rate + 1
         outlook = f"will fill the device within {left} step{'s' * (left > 1)}"
-        cure = against_a_leak(trainer_in_use(record.owner()), record.has_graph)
         return (
             f"memory held between steps keeps growing, by {format_size(rate)} a step, and "
-            f"{'is filling the host' if _device.on_host() else outlook}. {made_at(self.line)}{cure}"
+            f"{'is filling the host' if _device.on_host() else outlook}. "
+            f"{self._made_at()}{self.holder(record, is_growing=True).fixes[0]}"
         )
 
-    def _rate(self, held: int | None, elements: int, room: Callable[[], int | None]) -> int:
-        """``room`` is slow, and so a function."""
-        self._steps += 1
-        if self.is_tracing and self._steps > 1:
-            self._look(is_larger=elements > 1.05 * self._elements)
-        self._elements = max(self._elements, elements)
-        if held is None:
-            return 0
-        self.held, self.first = held, held if self._steps <= 2 else min(self.first, held)
-        is_rising = self.growth.add(held, elements)
-        if self._is_told or not (is_rising or self.growth.lately(1)) or not (size := room()):
-            return 0
-        rate = self.growth.per_step or (is_rising and self.growth.rate(size))
-        if not self.is_suspect and (rate or self.growth.lately(1) > _NOTABLE * size):
-            self.is_suspect, self._to_trace = True, _TRACED
-        self._is_told = bool(rate) and (self.line is not None or not self.is_tracing)
-        return rate if self._is_told else 0
+    def news_of_cost(self, record: Any) -> str | None:
+        """Take a call that needs help. Word, once, a pile that is much of the reason."""
+        if self._is_told or self.growth.per_step or self.size < self._counted_at * _COSTLY:
+            return None
+        self._costly_calls += self.size > _COSTLY * (_device.room(record.devices) or 2**62)
+        if self._costly_calls < 2:
+            return None
+        self._is_told, found = True, self.holder(record)
+        held = (
+            f"{format_size(found.size)} of the device goes to {found.name}, which slows each step."
+        )
+        return " ".join(filter(None, (held, found.note, found.fixes[0])))
 
-    def per_step(self) -> int:
-        """Return the bytes that pile up in each step, on less evidence: memory has run out."""
-        return self.growth.per_step or self.growth.lately(2) or self._gain
+    def holder(self, record: Any, unwound: Any = None, *, is_growing: bool = False) -> Holder:
+        """Look at every tensor that there is, and name what most of the pile is made of."""
+        devices, model, rate = record.devices, record.owner(), self.growth.per_step
+        most = (self.growth.size if is_growing else self.size) / 2
+        with private.unobserved():
+            resting = {private.storage_id(t) for kind in KINDS for t in residents.tensors(kind)}
+            shapes = {each.shape for each in residents.tensors(WEIGHTS) if each.dim() > 1}
+            others, stale = (
+                [
+                    each
+                    for each in found
+                    if is_plain(each) and private.storage_id(each) not in resting
+                ]
+                for found in (tensors_among(gc.get_objects()), _locals_of_last_error())
+            )
+            copies = _device.bytes_on(devices, (t for t in others if t.shape in shapes))
+        change, name, note = "before", "tensors from before the step", ""
+        if _device.bytes_on(devices, stale) + saved_bytes(stale, ()) > most:
+            change, name = "traceback", "the last error's traceback"
+        elif (self.calls > 1 or rate) and saved_bytes(others, ()) > most:
+            change = "graphs" if getattr(model, "training", True) else "no_grad"
+            name, note = (
+                "the graphs of earlier calls",
+                f"They are made at {user_frame(unwound)[1]}.",
+            )
+        elif rate and self.growth.size > most:
+            change, name = (
+                "leak" if record.has_graph else "leak, no graph",
+                "what earlier steps left",
+            )
+            note = (
+                f"Memory held between steps grew by {format_size(rate)} a step. {self._made_at()}"
+            )
+        elif copies > most:
+            change, name = "copies", "a second copy of the weights"
+            note = f"It may be what was loaded at {loaded.line}." if loaded.line else ""
+        return Holder(self.size, name, [fix(trainer_in_use(model, unwound), change)], note.strip())
 
-    def note(self, made: Any, given: Any = ()) -> None:
+    def _made_at(self) -> str:
+        return f"The tensors that stay were made at {self.line}. " if self.line else ""
+
+    def note(self, made: Any, given: Any) -> None:
         """Put the tensors in ``made`` down to the line that is running, unless they were given."""
         with private.without_function_modes():
             known = {private.storage_id(each) for each in tensors_in(given)} | {None}
-            fresh = (each for each in tensors_in(made) if private.storage_id(each) not in known)
-            new = [each for t in fresh if (each := t.untyped_storage()) not in self._lines]
-        for storage in new:
-            self._lines[storage] = user_frame()[1]
+            for each in tensors_in(made):
+                if private.storage_id(each) not in known:
+                    self._lines.setdefault(each.untyped_storage(), user_frame()[1])
 
-    def _look(self, *, is_larger: bool) -> None:
-        alive: Counter[str] = Counter()
+    def _look(self) -> None:
+        """A variable of the loop holds as much in one step as in the next. A leak holds more."""
+        before, self._alive, self.to_trace = self._alive, Counter(), self.to_trace - 1
         for storage, line in self._lines.items():
-            alive[line] += len(storage)
-        before, self._alive = self._alive, Counter() if is_larger else alive
-        gains = (self._alive - before).most_common()
-        kept = [(line, gain) for line, gain in gains if line in before]
-        self.line, self._gain = kept[0] if kept else (self.line, 0)
-        self._to_trace -= 1
-        if not self.is_tracing:
-            self._lines.clear()
-            self._alive, self._gain, self.is_suspect = Counter(), 0, False
+            self._alive[line] += len(storage)
+        gains = (line for line, _ in (self._alive - before).most_common() if line in before)
+        self.line = next(gains, self.line)
+        if not self.to_trace:
+            self._lines, self._alive = WeakMap(), Counter()
+            self.line = self.line or user_frame()[1] * bool(self.growth.per_step)
+
+
+def tensors_among(values: Any) -> Iterator[Tensor]:
+    return (each for each in values if issubclass(type(each), Tensor))
+
+
+def _locals_of_last_error() -> Iterator[Tensor]:
+    """Reading ``f_locals`` would leave a copy of them on the frame, which nothing clears."""
+    for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None)):
+        for value in gc.get_referents(frame):
+            yield from tensors_among(value if type(value) in (list, tuple) else [value])

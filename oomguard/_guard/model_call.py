@@ -1,8 +1,10 @@
 """A model call that may not fit, as work for the loop in `recover`."""
 
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,7 @@ from .. import _torch_private as private
 from .._errors import Failure, Unfit
 from .._machine import host
 from .._memory import slack
-from .._memory.host import allow, why_no_spill
+from .._memory.host import allow, bus_rate, why_no_spill
 from .._memory.offload import saved_bytes
 from .._patches import intercept
 from .._plans.call import Call, forward_of
@@ -22,17 +24,18 @@ from .._plans.planner import WHOLE, Choices, Plan, ladder
 from .._plans.recompute import Shedding
 from .._plans.replay import Replays, eagerly
 from .._plans.snapshot import Start
-from .._plans.split.check import NO_BATCH, NO_ROOM, Recipe, check
+from .._plans.split.check import NO_BATCH, Recipe, check
 from .._plans.split.passes import Split
 from .._plans.split.pieces import samples_in
 from .._plans.watch import EDITS, Watch
+from .._report.pace import Span
 from .._tree import Tree, bytes_in
 from . import hosting
 from .records import Record
 
 _VAST = 2**36  # bytes. A smaller request may yet fit when others have freed theirs.
 _REFUSAL_LASTS = 25  # steps at first, and then twice as long each time
-_LIGHT = 2**25  # bytes saved for each module
+_OVERLAP = 0.7  # of a forward's time, for which the bus may be busy
 _SEGMENT = 20 * 2**20  # bytes that the allocator takes from the card for a tensor of 1 MiB
 _MUCH = 0.01  # of the weights' size
 _LEFT_TO_THE_MODELS = Plan(keep=2**-20)
@@ -49,8 +52,9 @@ class ModelCall:
         self._plans: Sequence[Plan] = ()
         self._checks = 0  # of whether it may be split, on this very batch
         self._has_run_unwatched = self._host_is_short = False
+        self._free: int | None = None  # bytes on the device
         try:
-            if call.traits.keeps_much and not (record.history.failures or step.options.micro_batch):
+            if call.traits.keeps_much and not (record.history.limits or step.options.micro_batch):
                 raise Unfit("replaces large tensors that it keeps")
             if call.traits.runs_once not in (None, EDITS):  # which may have been its setting up
                 raise Unfit(call.traits.runs_once)
@@ -64,14 +68,12 @@ class ModelCall:
 
     def choose(self, tried: list[Plan]) -> Plan | None:
         history, is_forced = self.record.history, self._step.options.micro_batch is not None
+        self._free = _device.free(self._call.devices) if history.limits or tried else None
         is_bound = is_forced or tried or self._has_weights_on_host
-        if not is_bound and history.may_fit_whole(self.elements):
+        if not is_bound and history.share(self.elements, self._free) >= 1:
             return WHOLE
         self._plans = self._ladder()
-        if tried and not history.sizes.points:  # with nothing measured, it has shed all that it can
-            for last in [each for each in self._plans if each.outline == tried[-1].outline][-1:]:
-                history.failed(last, self.elements)
-        plan = history.choose(self._plans, self.elements, tried)
+        plan = history.choose(self._plans, self.elements, tried, self._free)
         is_first_overflow = plan and plan.overflow and not self._has_weights_on_host
         if is_first_overflow and hosting.make_way(self._step, self._call, self.record):
             history.forget()  # the other plans get a new chance
@@ -84,9 +86,10 @@ class ModelCall:
         if recipe.layout and not (recipe.reason and options.exact):
             samples = self.record.samples = samples_in(call.tree.tensors(), recipe.layout) or 1
             can = Choices.of(samples, options.micro_batch, options.min_micro_batch, recipe.smallest)
-            runs_twice = call.has_graph and (call.traits.reads_outputs or not recipe.has_loss)
-            is_light = bool(call.card) and recipe.saved < _LIGHT * len(call.modules)
-            can = can._replace(exact=not recipe.reason, runs_twice=runs_twice, is_light=is_light)
+            can = can._replace(exact=not recipe.reason)
+            if self.place == "forward" and (call.traits.reads_outputs or not recipe.has_loss):
+                # Two passes repeat as much as recomputing does, in more and smaller operations.
+                can = can._replace(split_below=1 / 8 if call.card else 0.51)
         elif options.micro_batch and recipe.reason != NO_BATCH and self.place == "forward":
             message = f"micro_batch is ignored for {call.name}: it {recipe.reason}."
             self._step.reporter.tell_once(self.record, message)
@@ -95,9 +98,21 @@ class ModelCall:
         has_host = fallback.state.limit != 0 and not self._host_is_short
         droppable = call.traits.droppable if repeats else 0.0
         can = can._replace(offload=hooks and has_host, droppable=droppable)
+        can = can._replace(hidden=self._hidden_share() if can.offload and droppable else 0.0)
         plans = ladder(can._replace(overflow=has_host and not why_no_spill(call.devices)))
         # With weights on the host, each piece and each replay would fetch them again.
         return [each for each in plans if each.overflow and self._has_weights_on_host] or plans
+
+    def _hidden_share(self) -> float:
+        """Return how much of what it saves could cross the bus while its forward computes."""
+        card, record = self._call.card, self.record
+        whole, took = record.history.sizes.estimate(self.elements), record.forward.seconds()
+        if took:
+            record.seconds_per_byte = min(record.seconds_per_byte, took / record.forward.size)
+        if card is None or not fallback.covers(card.device) or record.seconds_per_byte == math.inf:
+            return 0.0
+        spare = min(fallback.state.limit, host.available() or 0) / 4 / whole
+        return min(_OVERLAP * record.seconds_per_byte * bus_rate(card), spare, 0.5) * 16 // 1 / 16
 
     def _recipe(self) -> Recipe:
         """Return whether and how this call may be split, from memory or by trial."""
@@ -119,42 +134,57 @@ class ModelCall:
         return record.recipe
 
     def attempt(self, plan: Plan) -> Any:
-        call, sizes, forward = self._call, self.record.history.sizes, forward_of(self._call.target)
+        call = self._call
         if self._has_run_unwatched and call.traits.runs_once:
             raise Unfit(call.traits.runs_once)
         may_fail = self._start and not call.traits.runs_once and plan not in self._plans[-1:]
         allow(self._allowance(plan) if may_fail else fallback.ANY)
-        if plan.name == "whole":
-            return self._whole()
-        whole, replays = sizes.estimate(self.elements) if sizes.points else 0, Replays(call)
-        shedding = Shedding(call, plan, replays, whole / plan.pieces)
+        result = self._whole() if plan.name == "whole" else self._under(plan, may_fail)
+        if plan.name == "recompute":  # which may have had less to drop than it was asked for
+            plan = replace(plan, keep=max(plan.share, 1 - call.traits.droppable))
+        self.record.history.ran(plan, self.elements, self._free)
+        return result
+
+    def _under(self, plan: Plan, may_fail: bool) -> Any:
+        call, history, forward = self._call, self.record.history, forward_of(self._call.target)
+        whole = history.sizes.estimate(self.elements) if history.sizes.points else 0
+        shedding = Shedding(call, plan, replays := Replays(call), whole / plan.pieces)
         run = partial(shedding.run, forward) if plan.recompute or plan.offload else forward
-        # Where nothing spills, a roomier plan must show that operators' scratch space fits too.
-        is_new = may_fail and not self.record.history.has_fitted(plan, self.elements)
+        # Where nothing spills, a new plan must show that operators' scratch space fits too.
+        is_new, can_spill = (
+            history.is_trying or not history.is_proven,
+            not why_no_spill(call.devices),
+        )
         reserve = (
-            self._reserve() if is_new and plan.recompute and why_no_spill(call.devices) else []
+            self._reserve() if may_fail and is_new and plan.recompute and not can_spill else []
         )
         try:
             with eagerly():
                 if plan.pieces > 1:
                     result, largest = self._split(plan, run, replays)
                 else:
-                    with self._watching(plan.recompute, is_strict=plan.recompute) as watch:
-                        result = run(call.args, call.kwargs, watch)
-                    largest = watch and watch.largest
-                    sizes.add(self.elements, shedding.total)
-                    if watch is None:  # what it has saved or returned must stand for all results
-                        outputs = (bytes_in([each]) for each in Tree(result).tensors().values())
-                        call.traits.largest = max([shedding.largest, *outputs]) / self.elements
+                    result, largest = self._shed(run, shedding)
         finally:
             reserve.clear()
             self._no_offload = shedding.no_room or ""
-            self.record.history.least_kept = 1 - call.traits.droppable
         if call.has_graph and (plan.recompute or plan.pieces > 1):
             replays.expect_backward(self._start.uncopied)
-        if may_fail and largest and call.has_graph and not plan.overflow:
-            self._leave_room_for_backward(plan, 2 * largest, shedding.replayed)
+        if may_fail and largest and call.has_graph and not plan.overflow and is_new >= can_spill:
+            self._leave_room_for_backward(plan, 2 * largest, shedding.replayed, can_spill)
         return result
+
+    def _shed(self, run: Any, shedding: Shedding) -> tuple[Any, int]:
+        """Also return the bytes of the largest result, if the forward was watched."""
+        call, record, span = self._call, self.record, Span(self._call.card, shedding.whole)
+        with self._watching(shedding.plan.recompute, is_strict=shedding.plan.recompute) as watch:
+            result = run(call.args, call.kwargs, watch)
+        if shedding.whole and record.steps > 1:  # the first also loads its kernels
+            record.forward = span.end()
+        record.history.sizes.add(self.elements, shedding.total)
+        if watch is None:  # what it has saved or returned must stand for all results
+            outputs = (bytes_in([each]) for each in Tree(result).tensors().values())
+            call.traits.largest = max([shedding.largest, *outputs]) / self.elements
+        return result, watch.largest if watch else 0
 
     def _whole(self) -> Any:
         call, traits, sizes = self._call, self._call.traits, self.record.history.sizes
@@ -208,12 +238,11 @@ class ModelCall:
         has_finer = any(each.exact and each.share < plan.share for each in self._plans)
         return 2 * (has_finer and _device.room(self._call.devices) or 0) or fallback.ANY
 
-    def _leave_room_for_backward(self, plan: Plan, size: int, replayed: int) -> None:
+    def _leave_room_for_backward(
+        self, plan: Plan, size: int, replayed: int, can_spill: bool
+    ) -> None:
         """Allocate for a moment what backward will need, while another plan could take over."""
         call, history = self._call, self.record.history
-        can_spill = not why_no_spill(call.devices)
-        if can_spill and history.has_fitted(plan, self.elements):
-            return
         gradients = [w.nbytes for w in call.weights.trainable if w.is_leaf and w.grad is None]
         # What backward frees makes room for the rest, except in the pieces after the first.
         load = plan.share * history.sizes.estimate(self.elements)
@@ -246,6 +275,8 @@ class ModelCall:
             other.history.note_spill(None)
         if call.card is not None:
             slack.make_handles(call.card, convolves=call.traits.convolves)
+        if failure.reading.is_corrupt:
+            return f"{call.name} asks for a size that no card has."
         wanted, card = failure.reading.requested or 0, failure.reading.total or 0
         sizes = (max(each.shape[:2], default=1) for each in call.inputs if not each.is_nested)
         if wanted > _VAST and wanted // max(sizes, default=1) > card + (host.available() or wanted):
@@ -253,24 +284,13 @@ class ModelCall:
         return None
 
     def evidence(self) -> list[str]:
-        recipe, last, found = self._recipe(), self._step.last_call, []
-        is_split = any(plan.pieces > 1 for plan in self._plans)
-        last.is_held_back = is_split and self._step.options.min_micro_batch > 1
-        last.fits_in_part = last.is_held_back or not (is_split or recipe.reason == NO_ROOM)
+        recipe, found, is_split = self._recipe(), [], any(each.pieces > 1 for each in self._plans)
         if recipe.reason and not is_split:
             allowed = " Without exact=True it would have been, approximately." * bool(recipe.layout)
             found.append(f"It was not split, because it {recipe.reason}.{allowed}")
         if self._no_offload:
             found.append(f"Saved tensors could not be offloaded: {self._no_offload}.")
         return found
-
-    def shortcut(self, plan: Plan) -> str:
-        """Word an approximate plan that would be much quicker than sending all over the bus."""
-        splits = [each for each in self._plans if not each.exact and not each.offload][:3]
-        if not (splits and plan.exact and plan.offload):
-            return ""
-        size, why = splits[-1].largest_piece(self.record.samples or 1), self.record.recipe.reason
-        return f" micro_batch={size} would be quicker, but approximate: {self._call.name} {why}."
 
 
 class LossCall(ModelCall):
@@ -283,7 +303,7 @@ class LossCall(ModelCall):
         if call.modules and record.owner() is not call.modules[0]:  # the same code, another model
             record.forget()
             record.owner, record.recipe = weakref.ref(call.modules[0]), Recipe()
-        record.devices = call.devices
+        record.devices, record.card = call.devices, call.card
 
     def _ladder(self) -> Sequence[Plan]:
         is_forced = self._step.options.micro_batch is not None
@@ -294,5 +314,6 @@ class LossCall(ModelCall):
         if plan != _LEFT_TO_THE_MODELS and self._start and not self._call.traits.runs_once:
             return super().attempt(plan)
         self._start, self._obstacle = None, "has begun its models' steps"
+        self.record.history.ran(plan, self.elements, self._free)
         with intercept.handling(self._step):
             return self._call.target(*self._call.args)

@@ -11,14 +11,15 @@ from torch import Tensor, nn
 
 from .. import _device
 from .. import _torch_private as private
+from .._device.accelerator import Accelerator
 from .._plans.call import Call, Traits
 from .._plans.planner import History
 from .._plans.replay import autocast_settings
 from .._plans.split.check import Recipe
-from .._report.pace import Pace
+from .._report.pace import Pace, Span
 from .._tree import Tree, remember
 from .._weak import WeakMap
-from .leaks import Leak
+from .leaks import Pile
 
 _MOST_KINDS = 32
 
@@ -44,17 +45,21 @@ class Record:
     traits: Traits = field(default_factory=Traits)
     history: History = field(default_factory=History)
     recipe: Recipe = field(default_factory=Recipe)
-    leak: Leak = field(default_factory=Leak)
+    pile: Pile = field(default_factory=Pile)
     pace: Pace = field(default_factory=Pace)
     announced: set[Hashable] = field(default_factory=set)
-    samples: int | None = None
+    card: Accelerator | None = None
+    is_mixed: bool = False  # in its precision
+    samples: int | None = None  # in the latest call
     room: int | None = None  # the device's, when a plan last failed
     round: int = -1  # the last one in which it was called
-    steps: int = 0
+    steps: int = 0  # its rounds, and its calls with no graph
     counted: int = 0  # the elements of the largest input that is in the accounts
     checked_at: int = 0  # the step of its recipe
-    retried_at: float = -math.inf  # the step in which a plan last got a second try
     for_backward: float = 0.0  # bytes that it needs beside a plan's, for each input element
+    forward: Span = Span(None)  # the latest that has shed some of what it saves
+    seconds_per_byte: float = math.inf  # saved, in the quickest of those
+    working_room: float = 0.0  # the share of the card that has been cleared for it
     overflowing_steps: int = 0  # in a row
     fits_the_host: bool = False  # all that it saves could spill
 
@@ -105,9 +110,9 @@ def record_for(target: Any, weight: Tensor | None, arguments: Tree) -> Record:
     record = model.records.get(key)
     if record is None:
         call = Call(target, (), {}, arguments, Traits())
-        record = Record(
-            call.name, call.devices, call.has_graph or (weight is None and torch.is_grad_enabled())
-        )
+        has_graph = call.has_graph or (weight is None and torch.is_grad_enabled())
+        record = Record(call.name, call.devices, has_graph, card=call.card)
+        record.is_mixed = torch.is_autocast_enabled()
         record.traits.keeps_much = any(each.traits.keeps_much for each in model.records.values())
         if weight is not None:
             mode = target.training, call.has_graph, weight.dtype, autocast_settings(call.devices)

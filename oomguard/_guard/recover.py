@@ -15,7 +15,9 @@ from .._errors import Failure, Unfit, recognise
 from .._memory.host import allow
 from .._memory.residents import residents
 from .._plans.planner import Plan
+from .._report.pace import Span
 from .._report.reporter import describe
+from .._report.summary import ledger
 from .._sizes import format_size
 from .failure import final_error
 from .records import Record
@@ -24,7 +26,6 @@ if TYPE_CHECKING:
     from .step import Step
 
 _POLL = 0.25  # seconds
-_SECOND_TRY = 25  # steps from one to the next: emptying the cache seldom helps twice
 
 
 class Work(Protocol):
@@ -38,7 +39,7 @@ class Work(Protocol):
         """Return the next plan, or None when all are spent."""
 
     def attempt(self, plan: Plan) -> Any:
-        """Run it. Raises what ran out of memory, or `Unfit`, after which fewer plans suit it."""
+        """Run it, and tell its history. Raises a shortage, or `Unfit` for a plan that is no use."""
 
     def take_back(self, failure: Failure | None) -> str | None:
         """Undo the last attempt, or else return what forbids going on."""
@@ -51,37 +52,35 @@ def recover(step: "Step", work: Work) -> tuple[Plan, Any, Failure | None]:
     """Return the plan that fitted, the work's result, and the last shortage on the way."""
     record, history = work.record, work.record.history
     tried: list[Plan] = []
-    failure, known, is_last, waits = None, list(history.failures), False, None
+    failure, known, is_last, waits, lost = None, history.limits, False, None, Span(record.card)
     plan = work.choose(tried)
     while plan is not None:
         try:
+            lost.end()
             result = work.attempt(plan)
             fallback.take_denials()  # they have been made good
+            ledger.clock.add_help(lost)
             return plan, result, failure
         except Unfit:
             shortage = None
-        except RuntimeError as error:
+        except (RuntimeError, MemoryError) as error:
             # An error that only may be about memory is not, if no smaller plan has cured it.
-            shortage, is_fragmented = recognise(error), _device.is_fragmented()
+            shortage = recognise(error)
             if shortage is None or (shortage.kind is Kind.MAYBE_OOM and is_last):
-                history.failures = known if shortage else history.failures
+                history.limits = known if shortage else history.limits
                 raise
         finally:
             allow(fallback.ANY)
         # Out here the exception is gone, and with it the failed attempt's tensors.
         failure = shortage or failure
         if verdict := work.take_back(shortage):
-            history.failed(plan, work.elements)  # so that the next step does not begin with it
+            history.ran(plan, work.elements)
+            history.note_spill(None)  # so that the next step does not begin with it
             raise final_error(step, failure, work.place, verdict)
         if shortage is not None:
             residents.note_shortage()
-            if hasattr(sys, "last_traceback") and not history.failures:
+            if hasattr(sys, "last_traceback") and not history.limits:
                 _device.free_cache(collect=True)  # a console's errors hold tensors in cycles
-            is_fragmented |= shortage.cause == "fragmentation"
-            if is_fragmented and record.steps - record.retried_at > _SECOND_TRY:
-                record.retried_at = record.steps
-                continue
-            history.failed(plan, work.elements)
             tried.append(plan)
         last, plan = plan, work.choose(tried)
         if plan is None and not is_last:
@@ -90,7 +89,7 @@ def recover(step: "Step", work: Work) -> tuple[Plan, Any, Failure | None]:
         elif plan is None and next(waits or iter(()), False):
             history.forget()
             plan = work.choose(tried := [])
-    history.failures = known  # a search that found nothing teaches nothing
+    history.limits = known  # a search that found nothing teaches nothing
     names = (describe(each, record.samples) for each in {p.name: p for p in tried}.values())
     verdict = f"{record.name} does not fit under any plan."
     evidence = f"Tried: {'; '.join(names)}.", *work.evidence()

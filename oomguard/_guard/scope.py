@@ -17,6 +17,7 @@ from .. import _fallback as fallback
 from .. import _torch_private as private
 from .._device.sharing import loaded
 from .._device.spilling import cap
+from .._errors import user_frame
 from .._memory.staging import call_staged
 from .._options import NAMES, Options
 from .._patches import intercept
@@ -63,15 +64,15 @@ class Scope:
     Scopes may be closed in any order, but only on the thread that opened them.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, *, beneath: bool = False) -> None:
         if _local.guard is None:
             with _hooking:
                 _hook_into_torch()
             _local.guard = _Guard(options)
             _guards.add(_local.guard)
         self._guard: _Guard | None = _local.guard
-        self.options, self.step = options, _local.guard.step
-        _local.guard.scopes.append(self)
+        self.options, self.step, self.pid = options, _local.guard.step, os.getpid()
+        _local.guard.scopes.insert(0 if beneath else len(_local.guard.scopes), self)
         _update_fallback()
 
     def close(self) -> None:
@@ -170,7 +171,8 @@ def _note_optimizer(optimizer: object, *, running: bool) -> None:
 def _count_loaded(storage: Any, location: str) -> None:
     """For the advice on ``map_location``. Returning None leaves the loading to PyTorch."""
     if _local.guard is not None and location.startswith("cuda"):
-        loaded[torch.device(location).index or 0] += storage.nbytes()
+        loaded.on_card_0 += storage.nbytes() * (not torch.device(location).index)
+        loaded.line = user_frame()[1]
 
 
 def _leave_child_unguarded() -> None:

@@ -9,7 +9,6 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
 from functools import cache
 from types import FunctionType
 from typing import Any
@@ -20,7 +19,6 @@ from torch import Tensor, nn
 from .. import _device
 from .. import _fallback as fallback
 from .. import _torch_private as private
-from .._device.accelerator import accelerators
 from .._device.spilling import cap
 from .._memory import slack
 from .._memory.host import finish_copies, why_no_spill
@@ -31,10 +29,11 @@ from .._plans.call import Call, forward_of
 from .._plans.planner import WHOLE, Plan
 from .._plans.split.passes import adding_up
 from .._report.reporter import Reporter, describe, with_line
+from .._report.summary import ledger
 from .._sizes import format_size
-from .._tree import Tree, bytes_in, remember
+from .._tree import Tree, remember
 from . import hosting
-from .accounts import Accounts, held_on
+from .accounts import Accounts
 from .between import Between
 from .failure import explain_denial, explaining
 from .model_call import LossCall, ModelCall
@@ -45,6 +44,7 @@ from .signals import interruptibly
 # Their forward talks to other devices and then calls the model, which is what we catch.
 _WRAPPERS = frozenset({"DistributedDataParallel", "DataParallel", "_FabricModule"})
 _MOST_CALLS = 256
+_FIRST_STEPS, _SELDOM = 32, 16  # with room, these steps are measured, and then one in so many
 _rounds = itertools.count()  # a round ends with each backward
 _announced: set[Hashable] = set()  # like a record's, while no model is alive to have one
 _last_called: list[weakref.ref[Record]] = []  # it speaks for a step that has made no call yet
@@ -54,25 +54,11 @@ _UPDATING = Phase.OPTIMIZER, Phase.NEXT_OPTIMIZER
 _AFTER_BACKWARD = {Phase.FORWARD: Phase.BACKWARD, Phase.CLOSURE: Phase.OPTIMIZER}
 
 
-@dataclass
-class LastCall:
-    """What the final error has to know of the latest model call."""
-
-    devices: set[torch.device] = field(default_factory=set)
-    samples: int | None = None
-    input_bytes: int = 0
-    had_gradients: bool = False
-    is_mixed: bool = False  # in its precision
-    fits_in_part: bool = True  # or so it seems: nothing shows that one sample is too much
-    is_held_back: bool = False  # from smaller pieces, by min_micro_batch
-
-
 class Step:
     """It is the thread's handler of module calls."""
 
     def __init__(self, options: Options) -> None:
         self.reporter, self.accounts, self.between = Reporter(), Accounts(), Between()
-        self.last_call = LastCall()
         self.stands_aside = False  # for a batch-size finder
         self._fills: Any = None  # a card on which a new backward is due, and whether it convolves
         self.extra_state: list[Any] = []  # what a framework changes when a forward calls into it
@@ -86,6 +72,7 @@ class Step:
     def begin(self) -> None:
         self.phase, self.round, self.waited = Phase.FORWARD, next(_rounds), 0.0
         self.models: dict[Record, Callable[[], nn.Module | None]] = {}
+        self._gradient: Any = None  # a mark of one, as the last backward has left it
         self.reporter.begin_step()
 
     # 1. The forward
@@ -114,83 +101,94 @@ class Step:
         del arguments  # so that a forward that replaces one frees it
         place, inner = ("accumulate", self) if weight is None else ("forward", None)
         try:
-            if record.leak.is_suspect:  # a hook inside the model may be what keeps tensors
+            if record.pile.to_trace:  # a hook inside the model may be what keeps tensors
                 self.between.update()
-            with explaining(self, place, record):
-                with intercept.handling(None if call else inner):
-                    if call is None:
-                        plan, result = WHOLE, forward_of(target)(args, kwargs)
-                    else:
-                        plan, result = interruptibly(self._recover, call, record, elements)
-                record.history.ran(plan, elements)
-            self._end_call(record, plan, elements, result, args)
+            with explaining(self, place, record), intercept.handling(None if call else inner):
+                if call is None:
+                    record.history.ran(WHOLE, elements)
+                    plan, result = WHOLE, forward_of(target)(args, kwargs)
+                else:
+                    plan, result = interruptibly(self._recover, call, record, elements)
+            if self.accounts.is_on:
+                with private.without_function_modes():
+                    self.accounts.end_call(record, plan, elements, result)
+            self.reporter.ran(plan, record, training=self.is_training)
         finally:
             self.between.update()
         return result
 
     def _expects_whole(self, record: Record, elements: int) -> bool:
         """Such a call needs no snapshot: should it not fit after all, it can spill."""
-        if self.options.micro_batch or not record.history.expects_whole(elements):
+        if self.options.micro_batch:
             return False
-        if why_no_spill(record.devices):
-            return _device.is_unlimited(record.devices)
-        return record.fits_the_host and not residents.have_weights_on_host()
+        if residents.have_weights_on_host():  # then a plan could only spare what a graph saves
+            return bool(record.working_room) and not (record.has_graph or residents.is_cramped)
+        if not record.history.expects_whole(elements):
+            return False
+        can_spill = not why_no_spill(record.devices)
+        return record.fits_the_host if can_spill else _device.is_unlimited(record.devices)
 
     def _recover(self, call: Call, record: Record, elements: int) -> tuple[Plan, Any]:
         _device.note_weights(call.weights.all)
         work = (ModelCall if call.modules else LossCall)(self, call, record, elements)
         plan, result, failure = recover(self, work)
         if plan.name != "whole" or (failure and plan == WHOLE):
-            self.reporter.announce(record, plan, work.place, failure, work.shortcut(plan))
+            self.reporter.announce(record, plan, work.place, failure)
         if call.card is not None and call.has_graph:
             self._fills = call.card, call.traits.convolves
         return plan, result
 
-    def _begin_call(
-        self, target: Any, weight: Tensor | None, record: Record, arguments: Tree
-    ) -> int:
+    def _begin_call(self, target: Any, weight: Any, record: Record, arguments: Tree) -> int:
         """A model call may begin a step: a block can hold a whole loop. Return its input's size."""
         inputs, dim = list(arguments.tensors().values()), self.options.batch_dim or 0
         elements, is_closure = max(sum(map(Tensor.numel, inputs)), 1), self.phase in _UPDATING
         is_validating = record in self.models and not self.is_training
-        if self.phase in (Phase.STEPPED, Phase.NEXT_OPTIMIZER) or is_validating:
+        has_updated = self._gradient and self._gradient != self._gradient_mark()
+        if self.phase in (Phase.STEPPED, Phase.NEXT_OPTIMIZER) or is_validating or has_updated:
             self.begin()
         self.phase = Phase.CLOSURE if is_closure else self.phase
         record.owner = record.owner if weight is None else weakref.ref(target)
+        record.samples = next(
+            (t.shape[dim] for t in inputs if not t.is_nested and t.dim() > dim), 1
+        )
+        self.measure_cap(record.devices)
+        is_alone, is_first = not self.open_graphs(), record not in self.models
+        if record.round != self.round or not record.has_graph:
+            self.count_step(record)
+            if (model := record.owner()) is not None:
+                hosting.count_step(self, model, record)
+        pile, needs_help = record.pile, record.history.limits or residents.are_overflowing
+        pile.steps, pile.calls = pile.steps + is_first, pile.calls + 1
+        is_due = pile.steps <= _FIRST_STEPS or not pile.steps % _SELDOM or pile.to_trace
+        is_measured = bool(needs_help or is_due or not record.history.expects_whole(elements))
+        if not self.models:
+            ledger.clock.begin_step(record.card, elements, is_measured)
         remember(self.models, record, record.owner, _MOST_CALLS)
         _last_called[:] = [weakref.ref(record)]
-        self.measure_cap(record.devices)
-        samples = next((t.shape[dim] for t in inputs if not t.is_nested and t.dim() > dim), None)
-        had_gradients = weight is not None and weight.is_leaf and weight.grad is not None
-        sizes, is_mixed = (samples or 1, bytes_in(inputs)), torch.is_autocast_enabled()
-        self.last_call = LastCall(record.devices, *sizes, had_gradients, is_mixed)
-        if record.round != self.round or not record.has_graph:
-            self.count_step(record, elements)
-            if (model := record.owner()) is not None:
-                held = held_on(record.devices)
-                self.accounts.begin_step(record, elements, held, inputs)
-                held = None if arguments.opaque() else held  # a KV cache grows by design
-                if news := record.leak.take_stock(held, elements, record):
-                    self.reporter.event("growing", news, model=record.name)
-                hosting.count_step(self, model, record)
-        # Where nothing spills, a leak may end the run before there is any suspicion.
-        is_urgent = record.leak.is_tracing and why_no_spill(record.devices)
-        self.between.leak = record.leak if record.leak.is_suspect or is_urgent else None
+        held = _device.held(record.devices) if is_measured else None
+        self.accounts.begin_call(record, elements, held or 0)
+        if held is not None and record.owner() is not None and not arguments.opaque():
+            pile.measure(held, inputs, record.devices)  # not with a KV cache, which grows by design
+            if is_first and (news := pile.news_of_growth(record, elements)):
+                self.reporter.event("growing", news, model=record.name)
+            elif (
+                needs_help and (is_alone or pile.calls > 3) and (news := pile.news_of_cost(record))
+            ):
+                self.reporter.event("planned", news, model=record.name)
+        self.between.pile = pile if pile.to_trace else None
         return elements
 
-    def _end_call(self, record: Record, plan: Plan, elements: int, result: Any, args: Any) -> None:
-        if record.leak.is_tracing:
-            record.leak.note(Tree(result).tensors(), Tree(args).tensors())
-        self.accounts.add_call(record, elements, self.last_call.input_bytes, self.is_training)
-        samples = record.samples if plan.pieces > 1 else self.last_call.samples
-        self.reporter.ran(plan, samples, record, training=self.is_training)
+    def _gradient_mark(self) -> Any:
+        """Return what changes when gradients are cleared, which ends a step with no optimizer."""
+        models = (model for each in self.models.values() if (model := each()) is not None)
+        found = (w.grad for model in models for w in nn.Module.parameters(model) if w.is_leaf)
+        return next(((id(g), private.version(g)) for g in found if g is not None), None)
 
     # 2. Backward
 
     def backward(self, run: Callable[[], Any], *, reaches_all: bool) -> Any:
         """Run a backward, once. ``reaches_all`` says that it adds to every ``.grad`` on its way."""
         self.note_spills(self.place)
-        self.accounts.begin_backward()
         try:
             with intercept.handling(None), explaining(self, "backward"):
                 if self._fills is not None:
@@ -202,18 +200,22 @@ class Step:
             adding_up.discard(threading.get_ident())
             finish_copies()
             self.round, self.phase = next(_rounds), _AFTER_BACKWARD.get(self.phase, self.phase)
+            with private.without_function_modes():
+                self._gradient = None if residents.optimizers else self._gradient_mark()
+            self.accounts.count()
             self.between.update()
 
     # 3. The optimizer
 
     def note_optimizer(self, optimizer: Any, is_running: bool) -> None:
+        self.accounts.is_on |= optimizer not in residents.optimizers
         residents.optimizers.add(optimizer)
+        if not is_running:
+            self.accounts.count()
         self.note_spills(self.place)
         has_stepped = self.phase in (Phase.STEPPED, Phase.NEXT_OPTIMIZER)
         starting = Phase.NEXT_OPTIMIZER if has_stepped else Phase.OPTIMIZER
         self.phase = starting if is_running else Phase.STEPPED
-        if not is_running:
-            self.accounts.note_optimizer()
         self.between.update()
 
     # 4. What the next step learns
@@ -229,15 +231,15 @@ class Step:
         is_trying = any(each.history.is_trying for each in blamed)
         if spills := self.tell_of_spills(place, log=not is_trying):
             residents.note_spills()
+            self.accounts.note_peak(spills.most)
             self.measure_cap()
             for record in blamed:
                 record.history.note_spill(spills.peak // len(blamed))
             if not blamed:  # what has stayed on the host, such as a new state, needs no room
                 residents.shortfall = max(residents.shortfall, spills.peak - spills.left)
 
-    def count_step(self, record: Record, elements: int) -> None:
-        record.round, record.steps = self.round, record.steps + 1
-        record.pace.begin_step(next(iter(accelerators(record.devices)), None), elements)
+    def count_step(self, record: Record) -> None:
+        record.round, record.steps, record.pile.calls = self.round, record.steps + 1, 0
         grown, unavoidable = record.history.begin_step()
         residents.shortfall = max(residents.shortfall, unavoidable)
         if grown is not None:

@@ -9,6 +9,7 @@ The copies run on streams of their own. Three rules keep them safe, and the host
    other two rules comes after all earlier uses.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
@@ -20,12 +21,14 @@ from torch import Tensor, UntypedStorage
 from .. import _device
 from .. import _fallback as fallback
 from .. import _torch_private as private
-from .._device.accelerator import accelerators
+from .._device.accelerator import Accelerator, first_card
 from .._device.spilling import cap
 from .._errors import recognise
 from .._fallback import HostIsFull, budget
+from .._report.pace import Span
 
 _R = TypeVar("_R")
+_TIMED = 2**23  # bytes
 
 
 def allow(size: int) -> None:
@@ -36,8 +39,7 @@ def allow(size: int) -> None:
 
 def why_no_spill(devices: Iterable[torch.device]) -> str | None:
     """Say why an allocation that these devices refuse would fail, if it would."""
-    card = next(iter(accelerators(devices)), None)
-    if cap.stands_in_on(card):
+    if cap.stands_in_on(card := first_card(devices)):
         return None
     if fallback.state.limit == 0:
         return "host_memory=0 forbids it"
@@ -119,6 +121,19 @@ def finish_copies(most: float = 0) -> None:
 @cache
 def _streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
     return torch.cuda.Stream(device), torch.cuda.Stream(device)
+
+
+@cache
+def bus_rate(card: Accelerator) -> float:
+    """Return the bytes per second that a `Copy` moves, or 0 if there can be none."""
+    target, spans = pinned(card.device, _TIMED), []
+    if target is None or (source := if_it_fits(partial(torch.empty_like, target))) is None:
+        return 0.0
+    for _ in range(3):
+        spans.append(Span(card))
+        Copy(target, source, leaves=True).finish()
+        spans[-1].end()
+    return _TIMED / min(each.seconds(wait=True) or math.inf for each in spans)
 
 
 class HostCopy:

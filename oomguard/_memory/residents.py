@@ -6,13 +6,13 @@ other order. A moved tensor has a new address, so none is moved whose address ma
 
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
-from torch import UntypedStorage, nn
+from torch import Tensor, UntypedStorage, nn
 
 from .. import _device
 from .. import _fallback as fallback
@@ -20,12 +20,14 @@ from .. import _torch_private as private
 from .._device.accelerator import Accelerator
 from .._fallback import HostIsFull
 from .._patches.addresses import exposed
+from .._report.summary import ledger
 from .._tree import tensors_in
 from .._weak import WeakSet
 from .host import if_it_fits
 from .offload import is_plain
 
 STATE, GRADIENTS, WEIGHTS = "optimizer state", "gradients", "weights"
+KINDS = WEIGHTS, GRADIENTS, STATE
 _FIRST_PATIENCE, _LAST_PATIENCE = 4, 512  # steps without a shortage before anything comes back
 _SPARE = 0.1  # of the card, which coming back leaves free
 _WORTH_MOVING = 0.03
@@ -59,19 +61,24 @@ class Residents:
     def storages(self, kind: str) -> list[UntypedStorage]:
         """Return those of one ``kind`` that are on a card, or overflow from one."""
         with private.unobserved():
-            tensors = (each for each in self._tensors(kind) if each is not None)
-            plain = (t for t in tensors if is_plain(t) and t.is_cuda and t.dim())
-            return list(dict.fromkeys(tensor.untyped_storage() for tensor in plain))
+            found = (each.untyped_storage() for each in self.tensors(kind) if each.is_cuda)
+            return list(dict.fromkeys(found))
 
-    def _tensors(self, kind: str) -> Iterator[Any]:
-        optimizers, models = list(self.optimizers), list(self.models)
-        if kind == STATE:
-            return tensors_in([list(each.state.values()) for each in optimizers])
-        groups = [group["params"] for each in optimizers for group in each.param_groups]
-        weights = [*tensors_in(groups), *(w for each in models for w in nn.Module.parameters(each))]
-        if kind == GRADIENTS:
-            return (weight.grad for weight in weights if weight.is_leaf)
-        return iter([*weights, *(each for model in models for each in nn.Module.buffers(model))])
+    def tensors(self, kind: str) -> list[Tensor]:
+        modules = [module for each in self.models for module in private.modules_of(each)]
+        tables = [*map(private.parameters, modules), *map(private.buffers, modules)]
+        found: Any = [tensor for table in tables for _, tensor in table.items()]
+        found += [group["params"] for each in self.optimizers for group in each.param_groups]
+        with private.unobserved():
+            if kind == STATE:
+                found = [list(each.state.values()) for each in self.optimizers]
+            elif kind == GRADIENTS:
+                found = [weight.grad for weight in tensors_in(found) if weight.is_leaf]
+            return [each for each in tensors_in(found) if is_plain(each) and each.dim()]
+
+    def sizes(self, devices: set[torch.device]) -> dict[str, int]:
+        """Return the bytes of each kind that exist now."""
+        return {kind: _device.bytes_on(devices, self.tensors(kind)) for kind in KINDS}
 
     def clear(self, card: Accelerator, kinds: Iterable[str], share: float) -> int:
         """Move some out until ``share`` of the card is free. Never inside a model."""
@@ -132,7 +139,7 @@ class Residents:
             memory = card.memory()
             spare = (1 - _SPARE) * memory.room - memory.reserved if memory else 0
             chosen: dict[UntypedStorage, None] = {}
-            for kind in (WEIGHTS, GRADIENTS, STATE) if spare > 0 else ():
+            for kind in KINDS if spare > 0 else ():
                 for storage in filter(fallback.holds, self._free_to_move(card, kind)):
                     if len(storage) <= spare:
                         chosen[storage], spare = None, spare - len(storage)
@@ -143,15 +150,14 @@ class Residents:
 
     def on_host(self) -> dict[str, int]:
         """Return the bytes of each kind that are in host memory."""
-        kinds = WEIGHTS, GRADIENTS, STATE
-        return {kind: sum(map(len, filter(fallback.holds, self.storages(kind)))) for kind in kinds}
+        return {kind: sum(map(len, filter(fallback.holds, self.storages(kind)))) for kind in KINDS}
 
 
 def _move(card: Accelerator, storages: Iterable[UntypedStorage], placed: Any) -> None:
     """Move live storages. Views, version counters and what autograd saved do not notice."""
     card.synchronize()  # any stream may be using them
     try:
-        with torch.cuda.device(card.device), private.unobserved():
+        with torch.cuda.device(card.device), private.unobserved(), ledger.clock.helping(card):
             for storage in storages:
                 # Resizing allocates anew and copies, even to the same size.
                 placed(partial(storage.resize_, storage.nbytes()))

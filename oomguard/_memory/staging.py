@@ -27,12 +27,11 @@ _WORTH_A_COPY = 2**16  # bytes
 
 
 def call_staged(call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Call any module. One that has a matrix of its own gets its products' operands copied in."""
-    own = (each for _, each in private.parameters(module).items() if each is not None)
+    """Call any module. One with a matrix of its own gets operands that overflow copied in."""
+    own = [each for _, each in private.parameters(module).items() if type(each) is nn.Parameter]
     with private.without_function_modes():
-        has_matrix = any(type(each) is nn.Parameter and each.dim() > 1 for each in own)
-    is_on = any(type(mode) is _Staging for mode in private.function_modes())
-    if not has_matrix or is_on or private.is_transforming():
+        is_due = any(each.dim() > 1 for each in own) and any(map(_is_worth_a_copy, (*own, *args)))
+    if not is_due or private.is_transforming() or _Staging in map(type, private.function_modes()):
         return call(module, *args, **kwargs)
     with _Staging():
         return call(module, *args, **kwargs)
@@ -54,13 +53,13 @@ class _Staging(private.FunctionMode):
 
 
 def _is_worth_a_copy(tensor: Any) -> bool:
-    if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cuda or not is_plain(tensor):
+    if type(tensor) not in (Tensor, nn.Parameter) or not private.has_storage(tensor):
         return False
-    if tensor.dim() < 2 or tensor.nbytes < _WORTH_A_COPY:
+    if not fallback.holds(tensor.untyped_storage()) or not (tensor.is_cuda and is_plain(tensor)):
         return False
     # Autocast makes a copy on the card by itself.
     is_cast = torch.is_autocast_enabled("cuda") and tensor.dtype is torch.float32
-    return not is_cast and fallback.holds(tensor.untyped_storage()) and _is_dense(tensor)
+    return not is_cast and tensor.dim() > 1 and tensor.nbytes >= _WORTH_A_COPY and _is_dense(tensor)
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch_private as private
-from .._device.accelerator import Accelerator, accelerators
+from .._device.accelerator import first_card
 from .._patches import intercept
 from .._tree import Tree
 
@@ -45,18 +45,14 @@ class Call:
         self.target, self.args, self.kwargs, self.weigh = target, args, kwargs, weigh
         self.tree, self.traits, self.name = tree, traits, name_of(target)
         self.inputs = list(tree.tensors().values())
-        self.use(modules_of(target) if isinstance(target, nn.Module) else [])
+        self.use(private.modules_of(target) if isinstance(target, nn.Module) else [])
 
     def use(self, modules: list[nn.Module]) -> None:
         self.modules, self.weights = modules, Weights(modules)
         self.devices = {tensor.device for tensor in (*self.inputs, *self.weights.all)}
         needs_grad = self.weights.trainable or any(each.requires_grad for each in self.inputs)
         self.has_graph = torch.is_grad_enabled() and bool(needs_grad)
-
-    @property
-    def card(self) -> Accelerator | None:
-        """The accelerator that it runs on, or the first of several."""
-        return next(iter(accelerators(sorted(self.devices, key=str))), None)
+        self.card = first_card(self.devices)
 
     @cached_property
     def batch_norms(self) -> list[Any]:
@@ -73,17 +69,6 @@ def forward_of(target: Any) -> Forward:
 
 def name_of(target: object) -> str:
     return ascii(type(target).__name__).strip("'") if isinstance(target, nn.Module) else "loss_fn"
-
-
-def modules_of(model: nn.Module) -> list[nn.Module]:
-    """Like ``model.modules()``, without building each one's name."""
-    found, seen = [model], {id(model), id(None)}
-    for children in filter(None, map(private.children, found)):
-        for child in children.values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
-    return found
 
 
 class Weights:

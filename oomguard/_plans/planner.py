@@ -1,8 +1,8 @@
-"""Choose a plan from what has failed and what has fitted. Pure logic: no tensor and no clock.
+"""Predict the plan that fits. Pure logic: no tensor and no clock.
 
 Every plan has a *share*: the part of what the whole batch saves for backward that it holds on the
-card at a time. That times the bytes of the whole batch is its *load*, which carries what was
-learned on one size of input over to the others.
+card at a time. That times the bytes of the whole batch is its *load*. What is learned is the load
+that fits in the free memory, which carries over to other sizes of input and to a fuller card.
 """
 
 import bisect
@@ -15,10 +15,8 @@ from typing import NamedTuple
 
 _RUNG = 2 ** (-1 / 8)  # from one share to the next: 8% apart
 _NOTHING = 2**-5  # the share that stands for keeping nothing
-_GROWTH = 1.2
-_TOLERATED = 0.06  # of what is saved: so small a spill costs less than offloading does
+_USABLE = 0.8  # of the free memory. The rest is for temporaries and fragments.
 _FIRST_PATIENCE, _LAST_PATIENCE = 25, 400  # steps before a roomier plan is tried
-_MOST_FAILURES = 64
 _NEAR = 1.2  # sizes closer together than this would give a slope that is mostly noise
 
 
@@ -27,13 +25,14 @@ class Plan:
     pieces: int = 1
     recompute: bool = False
     offload: bool = False
-    keep: float | None = None  # its share. None: equal pieces, and all recomputed or offloaded.
+    keep: float | None = None  # its share, unless that is one piece's
     overflow: bool = False  # the forward may spill too
     exact: bool = True
+    hidden: float = 0.0  # the share that is offloaded although it could be recomputed
 
     @property
     def share(self) -> float:
-        return self.keep or (_NOTHING if self.recompute or self.offload else 1) / self.pieces
+        return self.keep or 1 / self.pieces
 
     @property
     def kept(self) -> float:
@@ -53,15 +52,12 @@ class Plan:
         return self.name, self.pieces
 
     def largest_piece(self, samples: int) -> int:
-        equal = -(-samples // self.pieces)
-        return max(round(samples * self.share), equal) if self.name == "split" else equal
+        return -(-samples // self.pieces)
 
     def windows(self, samples: int) -> list[range]:
-        """Return its pieces, of at most three sizes: cuDNN tunes itself again for each."""
-        rest = samples - self.largest_piece(samples)
-        size, larger = divmod(rest, max(self.pieces - 1, 1))
-        edges = [index * size + min(index, larger) for index in range(self.pieces)] + [samples]
-        return [range(*edges[index : index + 2]) for index in range(self.pieces)]
+        """Return its pieces, of at most two sizes: cuDNN tunes itself again for each."""
+        edges = [index * samples // self.pieces for index in range(self.pieces + 1)]
+        return list(map(range, edges, edges[1:]))
 
 
 WHOLE = Plan()
@@ -74,9 +70,9 @@ class Choices(NamedTuple):
     fewest: int = 1  # pieces, as micro_batch asks
     most: int = 1
     exact: bool = True  # splitting is
-    runs_twice: bool = False  # all pieces but the last, so it pays to make that as large as fits
-    is_light: bool = False  # a fifth of it would leave the card waiting for Python
+    split_below: float = 1.0  # the share down to which recomputing is quicker than splitting
     droppable: float = 0.0  # the share that recomputing can spare
+    hidden: float = 0.0  # the share that the bus can carry while the card computes
     offload: bool = False
     overflow: bool = False
 
@@ -87,18 +83,20 @@ class Choices(NamedTuple):
         return cls(samples, fewest, max(samples // max(wanted, needed), fewest))
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def ladder(can: Choices) -> Sequence[Plan]:
     """Return the plans in order of preference, which is that of falling shares."""
-    last = can.most if can.exact else can.fewest
-    plans = [plan for plan in _splits(can) if plan.pieces <= last]
-    if can.runs_twice and can.is_light and can.droppable and can.fewest == 1 and last > 4:
-        # Both repeat one forward, but recomputing does so in far fewer operations.
-        rungs = [e for e in _shedding(can, 1) if 1 / 8 <= e.share < 1 / 4 and not e.offload]
-        others = [e for e in plans if not rungs or not rungs[-1].share <= e.share < 1 / 4]
-        plans = sorted(others + rungs, key=lambda plan: -plan.share)
+    last, first = can.most if can.exact else can.fewest, -(-can.samples // can.fewest)
+    sizes = (math.ceil(first * _RUNG**rung - 1e-6) for rung in range(8 * first.bit_length()))
+    counts = {min(max(-(-can.samples // size), can.fewest), last) for size in sizes}
+    plans, least = [Plan(can.fewest)], max(can.split_below, 1 - can.droppable)
+    if can.fewest == 1 < last:
+        plans += [each for each in _shedding(can, 1) if each.share >= least]
+    plans += [Plan(pieces) for pieces in sorted(counts) if 1 / pieces < plans[-1].share]
+    if plans[-1].pieces < last:
+        plans.append(Plan(last, keep=_below(plans)))
     if last == 1 or not can.overflow:  # two more forwards of many pieces cost more than overflow
-        plans += _shedding(can, last)
+        plans += [each for each in _shedding(can, last) if each.share < plans[-1].share]
     if can.overflow:  # the batch is cut only if most of its results would spill
         for pieces in _doubling(can.fewest, last):
             plans.append(Plan(pieces, False, can.offload, _below(plans), overflow=True))
@@ -109,32 +107,14 @@ def ladder(can: Choices) -> Sequence[Plan]:
     return [replace(plan, exact=can.exact or plan.pieces == 1) for plan in plans]
 
 
-def _splits(can: Choices) -> list[Plan]:
-    first, found = -(-can.samples // can.fewest), {Plan(can.fewest)}
-    for size in {math.ceil(first * _RUNG**rung - 1e-6) for rung in range(8 * first.bit_length())}:
-        pieces = min(max(-(-can.samples // size), can.fewest), can.most)
-        uneven = Plan(pieces, keep=size / can.samples)
-        found.add(Plan(pieces))
-        if can.runs_twice and can.fewest < pieces <= 4 and size > -(-can.samples // pieces):
-            found |= (
-                {uneven}
-                if len(uneven.windows(can.samples)[-2]) >= can.samples // can.most
-                else set()
-            )
-    return sorted(found | {Plan(can.most)}, key=lambda plan: -plan.share)
-
-
 def _shedding(can: Choices, pieces: int) -> list[Plan]:
-    """Recompute first, and offload only what that leaves: a bus may be slow."""
-    found: list[Plan] = []
-    for rung in range(1, 41) if pieces == 1 else (8, 16, 40):
-        keep = round(_RUNG**rung, 5)
-        needs_more = keep < 1 - can.droppable
-        if can.droppable and needs_more and all(each.kept > 1 - can.droppable for each in found):
-            found.append(Plan(pieces, True, False, max(1 - can.droppable, _NOTHING) / pieces))
-        if needs_more and not can.offload:
-            break
-        found.append(Plan(pieces, can.droppable > 0, needs_more, keep / pieces))
+    """Offload what the bus hides, then recompute, and then offload what that leaves."""
+    least, hidden, found = max(1 - can.droppable, _NOTHING), can.hidden * (pieces == 1), []
+    rungs = {round(_RUNG**rung, 5) for rung in (range(41) if pieces == 1 else (0, 8, 16, 40))}
+    for keep in sorted({*rungs, least} - {1}, reverse=True):
+        recompute, offload = bool(can.droppable) and keep < 1 - hidden, bool(hidden) or keep < least
+        if can.offload or not offload:
+            found.append(Plan(pieces, recompute, offload, keep / pieces, hidden=hidden))
     # A replay needs room too.
     return [*found, Plan(pieces, False, True, _below(found))] if can.offload else found
 
@@ -179,8 +159,7 @@ class Sizes:
 class Run(NamedTuple):
     plan: Plan
     elements: int
-    late: bool = False  # it failed after the forward; or, of a fit, it is a guess from a spill
-    least: int = 0  # of a failure: the smallest input that it says anything about
+    free: int | None = None  # bytes on the device as it began, where they can be read
 
 
 class History:
@@ -188,154 +167,136 @@ class History:
 
     def __init__(self) -> None:
         self.sizes = Sizes()
-        self.failures: list[Run] = []
-        self.fits: list[Run] = []  # each has a larger input or a larger load than any other
+        self.limits: dict[int, Run] = {}  # the roomiest that should fit, for each octave of inputs
+        self.fitted = 0  # the elements of the largest input that has run whole
+        self.is_trying = False  # a roomier plan than the limit's, in this step
+        self.is_proven = False  # a whole step has fitted since the limits last changed
         self._running: Run | None = None  # in this step
-        self._trial: Run | None = None  # the plan that a roomier one is being tried in place of
-        self._spill: tuple[Run, float, list[Run]] | None = None  # with the failures before it
-        self.least_kept = 0.0  # the share that recomputing leaves, whatever the plan says
+        self._last: Run | None = None  # that fitted
+        self._spill: tuple[Run, float, dict[int, Run]] | None = None  # with the limits before it
         self._spilled = 0.0  # bytes, in this step
         self._unavoidable = 0.0  # bytes that spill under any plan, for each byte saved
         self._patience, self._waited = _FIRST_PATIENCE, 0
 
-    @property
-    def is_trying(self) -> bool:
-        return self._trial is not None
-
-    @property
-    def has_just_failed(self) -> bool:
-        return self._waited <= 1 and bool(self.failures)
-
     def _load(self, run: Run) -> float:
         return run.plan.share * self.sizes.estimate(run.elements)
 
-    def _has_dropped_all(self, run: Run) -> bool:
-        return run.plan.name == "recompute" and run.plan.share <= self.least_kept
+    def _limit(self, elements: int) -> Run | None:
+        """What has failed says nothing of an input that is far smaller."""
+        bits = elements.bit_length()
+        near = (bits, bits + 1, *range(bits - 1, 0, -1))
+        return next(filter(None, map(self.limits.get, near)), None)
 
-    def _bounds(self, elements: int) -> tuple[float, float]:
-        """Return the share up to which this input should fit, and that from which it will not."""
-        size = self.sizes.estimate(elements) * (1 + 1e-9)
-        failed = (self._load(each) for each in self.failures if elements >= each.least)
-        fitted = (self._load(each) for each in self.fits)
-        high = min(failed, default=math.inf)
-        return max((each for each in fitted if each < high), default=0) / size * 1.001, high / size
+    def _set(self, run: Run, share: float) -> None:
+        limit = run._replace(plan=replace(run.plan, keep=share))
+        self.limits = self.limits | {run.elements.bit_length(): limit}
+
+    def share(self, elements: int, free: int | None) -> float:
+        """Return the share that should fit."""
+        if elements <= self.fitted or (limit := self._limit(elements)) is None:
+            return math.inf
+        load = self._load(limit) * (free / limit.free if free and limit.free else 1)
+        if free and not limit.free and self.sizes.points:
+            load = min(load, _USABLE * free)
+        return load / self.sizes.estimate(elements) * (1 + 1e-9)
 
     def expects_whole(self, elements: int) -> bool:
-        """Say whether the whole batch has fitted at about this size, and nothing has come since."""
-        low, high = self._bounds(elements)
-        return low * (1 if self.failures else _NEAR) >= 1 and high > 1
+        return elements <= self.fitted * (1 if self.limits else _NEAR)
 
-    def has_fitted(self, plan: Plan, elements: int) -> bool:
-        return plan.share <= self._bounds(elements)[0]
+    def choose(
+        self, plans: Sequence[Plan], elements: int, tried: Sequence[Plan], free: int | None = None
+    ) -> Plan | None:
+        """Return the plan to run, or None when all are spent.
 
-    def may_fit_whole(self, elements: int) -> bool:
-        low, high = self._bounds(elements)
-        return low >= 1 or high > _NEAR
+        Never returns one at or above a plan that was ``tried``, so recovery always ends.
+        """
+        for failed in tried[-1:]:
+            plans = [each for each in plans if each.share < failed.share]
+            if not self.sizes.points:  # with nothing measured, it has shed all that it can
+                plans = [each for each in plans if each.outline != failed.outline]
+        if not plans:
+            return None
+        # No guess leads past the plans of one cost, to overflow or to an approximation.
+        alike = [*takewhile(lambda each: _cost(each) == _cost(plans[0]), plans)]
+        if tried and not self._note_failure(elements):
+            is_known = free and self.sizes.points
+            share = tried[-1].share * (_USABLE if is_known and len(tried) < 4 else 0.5)
+            if free and is_known:
+                share = min(share, _USABLE * free / self.sizes.estimate(elements))
+            plan = next((each for each in alike if each.share <= share), alike[-1])
+            self._set(Run(plan, elements, free), max(share, plan.share))
+            skipped = alike[: alike.index(plan)] * (not is_known)
+            if any(each.keep or self.sizes.points for each in skipped):
+                # Halving was a guess, so it climbs at once. That will end in one more failure.
+                self._waited = self._patience = max(self._patience, _FIRST_PATIENCE) // 2 + 1
+            return plan
+        if (limit := self._limit(elements)) is None:
+            return plans[0]
+        plans = [each for each in plans if each.exact >= limit.plan.exact] or plans
+        share = max(self.share(elements, free), min(alike[-1].share, limit.plan.share))
+        roomier = sum(each.share > share for each in plans[:-1])
+        self.is_trying = bool(roomier) and not tried and self._waited >= self._patience
+        return plans[roomier - self.is_trying]
+
+    def _note_failure(self, elements: int) -> bool:
+        """Say whether it was only that of a roomier plan, so that the limits still hold."""
+        was_trying, self.is_trying, self._waited = self.is_trying, False, 0
+        self._patience = min(self._patience << was_trying, _LAST_PATIENCE)
+        self.fitted *= elements > self.fitted
+        self.is_proven = False
+        return was_trying
+
+    def ran(self, plan: Plan, elements: int, free: int | None = None) -> None:
+        """Note this step's plan. It has fitted, unless the step fails or spills."""
+        self._running = Run(plan, elements, free)
+
+    def note_spill(self, size: int | None) -> None:
+        """Take the bytes that this step has spilled. None: it was in the way, by who knows what."""
+        self._spilled += math.inf if size is None else size
 
     def begin_step(self) -> tuple[Plan | None, int]:
         """Count a step, and learn from the last.
 
         Return the plan that it grew back to, if that is news, and what no plan could have spared.
         """
-        ran, trial, spilled = self._running, self._trial, self._spilled
-        self._waited, self._spilled = self._waited + 1, 0
+        ran, last, spilled = self._running, self._last, self._spilled
+        self._running, self._spilled, self._waited = None, 0, self._waited + 1
         if ran is None or (spilled and self._shrink(ran, spilled)):
-            self._running = self._trial = None
             return None, 0
-        self._running = self._trial = None
-        load = self._load(ran)
-        if trial is not None:  # so the failures below it were those of a fuller card
-            kept = (f for f in self.failures if self._load(f) > load or f.elements > ran.elements)
-            self.failures = [
-                f if self._load(f) > load else f._replace(least=max(f.least, ran.elements + 1))
-                for f in kept
-            ]
-            self._patience = self._patience if self.failures else _FIRST_PATIENCE
-        if not any(f.elements >= ran.elements and self._load(f) >= load for f in self.fits):
-            others = [f for f in self.fits if f.elements > ran.elements or self._load(f) > load]
-            self.fits = [*others, ran][-_MOST_FAILURES:]
-        is_news = trial and trial.plan.outline != ran.plan.outline
+        if self.limits and ran.plan.share > self.share(ran.elements, ran.free):
+            self._set(ran, ran.plan.share / _RUNG**0.25)
+        if ran.plan == WHOLE:
+            self.fitted = max(self.fitted, ran.elements)
+        self._last, self.is_trying, self.is_proven = ran, False, True
+        is_roomier = last and ran.plan.share > last.plan.share and ran.elements >= last.elements
+        is_news = last and is_roomier and ran.plan.outline != last.plan.outline
         return ran.plan if is_news else None, int(spilled) if spilled < math.inf else 0
 
-    def choose(self, plans: Sequence[Plan], elements: int, tried: Sequence[Plan]) -> Plan | None:
-        """Return the plan to run, or None when all are spent.
-
-        Never returns one at or above a plan in ``tried``, so recovery always ends.
-        """
-        low, high = self._bounds(elements)
-        if low and any(map(self._has_dropped_all, self.fits)):
-            low = max(low, min(self.least_kept * 1.001, high))
-        least_tried = min((plan.share for plan in tried), default=math.inf)
-        plans = [plan for plan in plans if plan.share < least_tried]
-        if not tried and all(each.plan.exact for each in (*self.fits, *self.failures)):
-            plans = [plan for plan in plans if plan.exact] or plans  # a spill is no reason for that
-        left = [plan for plan in plans if plan.share < high] or plans[-1:]
-        if not left:
-            return None
-        # Halve until something fits. Then bisect, where a roomier plan would repeat less.
-        cheap = [plan for plan in left if plan.exact and not plan.overflow] or left[:1]
-        low *= high < math.inf
-        cheap = [*takewhile(lambda plan: plan.name == "split" and not low, cheap)] or cheap
-        plan = next((each for each in cheap if each.share <= (low or 0.5005 * high)), cheap[-1])
-        if between := [e for e in cheap if e.keep and e.share > plan.share and low and not tried]:
-            return between[len(between) // 2]
-        if self.failures and not tried and (self._trial or self._waited >= self._patience):
-            roomier = [
-                each for each in plans if each.share > plan.share and each.exact >= plan.exact
-            ]
-            if roomier:
-                self._trial = Run(plan, elements)
-                far = (each for each in reversed(roomier) if each.share >= _GROWTH * plan.share)
-                return next(far, roomier[0])
-        return plan
-
-    def ran(self, plan: Plan, elements: int) -> None:
-        """Note that a forward fitted. So does its step, unless it fails or spills."""
-        self._running = Run(plan, elements)
-
-    def failed(self, plan: Plan, elements: int, *, late: bool = False) -> None:
-        failure = Run(plan, elements, late, least=-(-elements // 2))
-        if self._trial is not None:
-            self._patience = min(2 * self._patience, _LAST_PATIENCE)
-        self._trial, self._running, self._waited = None, None, 0
-        self.fits = [fit for fit in self.fits if self._load(fit) < self._load(failure)]
-        self.failures = [*(each for each in self.failures if each != failure), failure]
-        del self.failures[:-_MOST_FAILURES]
-
-    def note_spill(self, size: int | None) -> None:
-        """Take the bytes that this step has spilled. None: it was in the way, by who knows what."""
-        self._spilled += math.inf if size is None else size
-
     def _shrink(self, run: Run, size: float) -> bool:
-        """Say whether a smaller plan may spare a spill of ``size``, and if so see to it."""
+        """Say whether another plan is due for a spill of ``size``, and if so see to it."""
         whole, load = self.sizes.estimate(run.elements), self._load(run)
-        tolerated = max(self._unavoidable, _TOLERATED * self._has_dropped_all(run))
-        if run.plan.overflow or size <= tolerated * whole:
+        if run.plan.overflow or size <= self._unavoidable * whole:
             return False
-        if not self._spill or self._spill[0].elements != run.elements or size == math.inf:
-            self._spill = run, size, self.failures
-        earlier, before, failures = self._spill
-        shed = self._load(earlier) - load if before < math.inf else -1
-        if shed > 0.9 * min(before, load) * bool(self.sizes.points):  # enough to judge by
-            if before - size < (min(shed, before) if self.sizes.points else before) / 4:
+        if self._note_failure(run.elements):
+            return True
+        earlier, before, limits = self._spill or (run, math.inf, {})
+        shed, is_known = self._load(earlier) - load, bool(self.sizes.points)
+        if shed <= 0 or earlier.elements != run.elements or math.inf in (before, size):
+            self._spill = run, size, self.limits
+        elif shed > 0.9 * min(before, load) * is_known:  # enough to judge by
+            self._spill = run, size, self.limits
+            if before - size < (min(shed, before) if is_known else before) / 4:
                 # The smaller plan has not lowered the peak, so it is dropped.
-                self.failures, self._unavoidable = failures, _GROWTH * max(before, size) / whole
-                above = replace(run.plan, keep=earlier.plan.share / _RUNG)
-                self.failed(above, run.elements, late=True)
-                self.fits, self._spill = [*self.fits, earlier], None
-                return False
-            self._spill = run, size, self.failures
-        elif shed < 0:
-            self._spill = run, size, self.failures
-        wanted = size * (2 if shed > 0 else 1)  # the last estimate was too low
-        keep = run.plan.share * (max(1 - wanted / load, 0.5) if self.sizes.points else 0.5)
-        if any(keep * whole <= self._load(each) < load and not each.late for each in self.fits):
-            self.failed(run.plan, run.elements, late=True)  # it has only grown too far
-        else:
-            self.failed(replace(run.plan, keep=keep), run.elements, late=True)
-            self.fits.append(Run(replace(run.plan, keep=keep * _RUNG**0.5), run.elements, True))
+                self.limits, self._unavoidable = limits, _NEAR * max(before, size) / whole
+                return True
+        wanted = size * (2 if shed > 0 else 1.1)  # the last estimate was too low
+        self._set(run, run.plan.share * min(max((1 - wanted / load) * is_known, 0.5), _RUNG))
         return True
 
     def forget(self) -> None:
         """What was in the way has gone."""
-        self.failures, self.fits, self._spill, self._unavoidable = [], [], None, 0.0
+        self.limits, self._spill, self._unavoidable = {}, None, 0.0
+
+
+def _cost(plan: Plan) -> tuple[bool, ...]:
+    return plan.exact, plan.overflow, plan.pieces > 1 and (plan.recompute or plan.offload)

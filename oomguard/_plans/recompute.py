@@ -21,7 +21,7 @@ from .._memory.offload import Offload, Saved, is_activation
 from .._patches import intercept
 from .._tree import Path, Tree
 from .._weak import WeakSet
-from .call import Call, Forward, modules_of
+from .call import Call, Forward
 from .planner import Plan
 from .reach import Reach
 from .replay import Replay, Replays
@@ -40,16 +40,18 @@ class Shedding:
         self.plan, self.replays, self.whole = plan, replays, whole
         self.layers = _layers_by_block(call.modules) if plan.recompute else {}
         self.room = _device.room(call.devices) or 0
+        self.to_drop = (1 - plan.kept - plan.hidden) * whole if whole else math.inf  # bytes
         self.total = self.replayed = self.largest = 0  # bytes, as last measured
         self.no_room: str | None = None
 
     def run(self, forward: Forward, args: Any, kwargs: Any, watch: Any) -> Any:
         plan, traits, budget = self.plan, self.replays.traits, self.plan.kept * self.whole
-        left = self.whole * (1 - traits.droppable * plan.recompute)
+        left = self.whole - min(self.to_drop, traits.droppable * self.whole) * plan.recompute
         offload = Offload(budget if plan.offload else None, left, _UNDER_WAY * self.room)
         blocks = _Blocks(self, offload, watch)
         try:
-            with saved_tensors_hooks(offload.pack, offload.unpack), intercept.handling(blocks):
+            handling = intercept.handling(blocks if plan.recompute else None)
+            with saved_tensors_hooks(offload.pack, offload.unpack), handling:
                 result = forward(args, kwargs)
             offload.finish()
         except RuntimeError as error:
@@ -60,7 +62,7 @@ class Shedding:
         finally:
             finish_copies()
             self.no_room, total = offload.no_room, offload.total + blocks.dropped
-            if plan.recompute and blocks.dropped < blocks.wanted and total:
+            if plan.recompute and blocks.dropped < self.to_drop and total:
                 traits.droppable = round(blocks.dropped / total, 2)
         self.total, self.replayed, self.largest = total, blocks.finish(), offload.largest
         return result
@@ -131,9 +133,8 @@ class _Blocks:
     def __init__(self, shedding: Shedding, offload: Offload, watch: Watch) -> None:
         self._layers, self._replays, self._offload = shedding.layers, shedding.replays, offload
         self._watch, self._unsafe = watch, shedding.replays.traits.unsafe_blocks
-        whole, kept = shedding.whole, shedding.plan.kept
-        self.wanted = (1 - kept) * whole if whole and not shedding.plan.offload else math.inf
-        longest = shedding.room * 0.4 or max(kept, _SHORTEST) * whole
+        self._wanted = shedding.to_drop
+        longest = shedding.room * 0.4 or max(shedding.plan.kept, _SHORTEST) * shedding.whole
         self._longest = longest or math.inf  # bytes in one replay
         self.dropped = self._layers_so_far = 0
         self._segments: list[weakref.ref[_Segment]] = []
@@ -141,7 +142,7 @@ class _Blocks:
         self._last: tuple[_Segment, weakref.ref[Tensor], int] | None = None  # and its version
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        is_due = id(module) in self._layers and self.dropped < self.wanted
+        is_due = id(module) in self._layers and self.dropped < self._wanted
         if is_due and id(module) not in self._unsafe and torch.is_grad_enabled():
             # Under other hooks, the model checkpoints this part itself.
             is_ours = private.innermost_saved_hook(self._offload.pack) == self._offload.pack
@@ -237,7 +238,7 @@ def _layers_by_block(modules: list[nn.Module]) -> dict[int, int]:
 
     A block's own submodules are listed too. They get their turn when it cannot be one.
     """
-    inside = {id(each): modules_of(each) for each in modules}
+    inside = {id(each): private.modules_of(each) for each in modules}
     layers = {key: sum(not private.children(m) for m in found) for key, found in inside.items()}
     total = sum(not private.children(each) for each in modules)
     # A shallow model's repeated units are large, but hold no stack of their own.

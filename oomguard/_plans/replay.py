@@ -17,6 +17,7 @@ from .._device.accelerator import accelerators, uses_tf32
 from .._device.generators import Random
 from .._errors import guard_error
 from .._memory.offload import is_plain
+from .._report.summary import ledger
 from .._weak import WeakSet
 from .call import Call, Traits
 from .snapshot import Snapshot, Values
@@ -78,7 +79,7 @@ class Replays:
 
     def __init__(self, call: Call) -> None:
         self.name, self.traits, self.devices = call.name, call.traits, call.devices
-        self.tolerance = tolerance(call, {each.dtype for each in call.weights.all})
+        self._card, self.tolerance = call.card, tolerance(call, {w.dtype for w in call.weights.all})
         self._flags = [(each, each.requires_grad) for each in call.weights.all if each.is_leaf]
         self._held: dict[int | None, list[tuple[Tensor, int]]] = {}  # by storage, with versions
         self._originals: list[Tensor] = []
@@ -112,7 +113,7 @@ class Replays:
     def originals(self) -> Iterator[None]:
         """Bring back the weights and the inputs of the first run for a while."""
         self.require(self._are_as_held())
-        with ExitStack() as stack:
+        with ledger.clock.helping(self._card), ExitStack() as stack:
             if self._copies:
                 stack.callback(Values(self._originals, "cpu").restore)
             for each in self._copies:

@@ -8,7 +8,6 @@ from typing import Any
 
 from .. import _device
 from .._device.sharing import rank
-from .._device.spilling import cap
 from .._errors import ApproximateStepWarning, user_frame
 from .._sizes import format_size
 from .._weak import WeakSet
@@ -60,7 +59,7 @@ class Reporter:
         self._number, self._began = next(_step_numbers), time.perf_counter()
         self._said: set[str] = set()
         self._has_overflowed = False  # whatever the plans were
-        self._paces: list[Pace] = []  # of this step's work; the one that sums it up comes first
+        self._pace: Pace | None = None  # of the work that sums this step up
 
     def end_step(self) -> None:
         summary, self.summary, self._need = self.summary, {}, (-1, 0)
@@ -77,17 +76,13 @@ class Reporter:
         self._said.add(topic)
         return is_new
 
-    def ran(self, plan: Any, samples: int | None, record: Any, *, training: bool) -> None:
+    def ran(self, plan: Any, record: Any, *, training: bool) -> None:
         """Sum up the step by its first plan, unless a later one needed more, or had more to do."""
-        pace, devices = record.pace, record.devices
-        is_helped = plan.name != "whole"
-        need = is_helped + (not plan.exact), (samples or 0) * is_helped
+        devices, is_helped = record.devices, plan.name != "whole"
+        need = is_helped + (not plan.exact), (record.samples or 0) * is_helped
         if need > self._need:
-            self._need = need
-            self.summary |= {"training": training, **fields_of(plan, samples)}
-            self._paces.insert(0, pace)
-        elif pace not in self._paces:
-            self._paces.append(pace)
+            self._need, self._pace = need, record.pace
+            self.summary |= {"training": training, **fields_of(plan, record.samples)}
         self._tell_ledger()
         if event_log.is_on():
             held = max(_device.allocated(devices) or 0, self.summary.get("memory") or 0)
@@ -107,18 +102,14 @@ class Reporter:
         if plan != "whole" or "recovered" in self._said:
             ledger.affected_steps += self.is_new("help")
             ledger.process_rank = rank()
-            for pace in self._paces:
-                pace.is_helped = True
-        if self._paces:
+        if self._pace is not None:
             sizes = {name: self.summary[name] for name in ("batch", "micro_batch")}
-            ledger.ran(
-                sizes | {"plan": plan}, self._paces[0].times, training=self.summary["training"]
-            )
+            ledger.ran(sizes | {"plan": plan}, self._pace, training=self.summary["training"])
+            if "help" in self._said or ledger.steps > 1:  # the first warms up
+                ledger.clock.laps = self._pace.laps["help" in self._said]
 
     def event(self, kind: Any, message: str, *, log: bool = True, **fields: Any) -> None:
         if kind == "recovered":
-            if news := cap.news():
-                self.event("planned", news)
             self._said.add("recovered")
             self._has_overflowed |= fields["plan"] == "overflow"
             self._tell_ledger()
@@ -127,7 +118,7 @@ class Reporter:
         if self.on_event is not None:
             self.on_event(event)
 
-    def announce(self, record: Any, plan: Any, place: str, failure: Any, more: str = "") -> None:
+    def announce(self, record: Any, plan: Any, place: str, failure: Any) -> None:
         """Tell of a plan that is new, or that follows a failure: what failed, and what now."""
         running, reason = describe(plan, record.samples), f"{record.name} {record.recipe.reason}"
         is_new = plan.outline not in record.announced and not record.history.is_trying
@@ -136,7 +127,7 @@ class Reporter:
             record.room = _device.room(record.devices)
             cause = f"out of memory in {with_line(place)}; " if failure else ""
             verdict = " (exact)." if plan.exact else f". APPROXIMATE: {reason}. {_FORBID}"
-            message = f"{cause}running {running}{verdict}{more}"
+            message = f"{cause}running {running}{verdict}"
             self.tell(record, "recovered" if failure else "planned", message, plan, place, is_new)
         if not plan.exact:
             totals.approximate_steps += self.is_new("approximate")

@@ -2,17 +2,17 @@
 
 import atexit
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from .._sizes import format_size
 from . import event_log
 from .events import Totals, log_line, totals
+from .pace import Clock, Pace
 
 _SLACK = 1.12  # for the allocator's rounding and fragments
 _PARTS = ("weights", "gradients", "optimizer_state", "activations", "other")
-Times = tuple[float | None, float | None]  # a step's seconds, and that over a step with room
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,11 @@ class Summary:
     peak_bytes: int = 0
     needed_bytes: int | None = None
     room_bytes: int | None = None
+    help_share: float | None = None
 
     def __str__(self) -> str:
         takes = takes_so_long(self.seconds, self.slowdown, is_helped=self.plan != "whole")
-        lines = f"oomguard: {self._steps()}", self._plan(), takes, self._memory(), self._card()
+        lines = f"oomguard: {self._steps()}", self._plan(), takes, self._help(), *self._memory()
         recoveries = _count(self.recoveries, "recovery", "recoveries")
         approximate = _count(self.approximate_steps, "approximate step", "approximate steps")
         return "\n  ".join(filter(None, lines)) + f"\noomguard: {recoveries}, {approximate}."
@@ -64,17 +65,20 @@ class Summary:
         result = "Every step was exact." if self.exact else "The result is APPROXIMATE."
         return f"The plan in use: {plan}. {result}" if self.affected_steps else None
 
-    def _memory(self) -> str | None:
+    def _help(self) -> str | None:
+        if self.help_share is None:
+            return None
+        more = ", beside the slower use of host memory" * ("overflow" in self.plan)
+        return f"Finding plans, second runs and moves took {self.help_share:.0%} of the time{more}."
+
+    def _memory(self) -> Iterator[str]:
         sizes = ((name.replace("_", " "), getattr(self, f"{name}_bytes")) for name in _PARTS)
         shown = ((name, n) for name, n in sizes if n > (name == "other") * self.peak_bytes / 100)
-        parts = ", ".join(f"{name} {format_size(size)}" for name, size in shown)
-        peak = format_size(self.peak_bytes)
-        return f"With no help the peak is about {peak}: {parts}." if parts else None
-
-    def _card(self) -> str | None:
+        if parts := ", ".join(f"{name} {format_size(size)}" for name, size in shown):
+            yield f"With no help the peak is about {format_size(self.peak_bytes)}: {parts}."
         had = f" This run had {format_size(self.room_bytes)}." if self.room_bytes else ""
-        needed = self.needed_bytes
-        return f"A card of about {format_size(needed)} would need no help.{had}" if needed else None
+        if self.needed_bytes:
+            yield f"A card of about {format_size(self.needed_bytes)} would need no help.{had}"
 
 
 def takes_so_long(seconds: float | None, slowdown: float | None, *, is_helped: bool) -> str | None:
@@ -126,33 +130,30 @@ class Ledger:
         vars(totals).update(vars(Totals()))
         self.steps = self.affected_steps = 0
         self.last_step = 0  # its number in events
-        self.sizes = dict.fromkeys(_PARTS, 0)
+        self.sizes = dict.fromkeys(_PARTS, 0)  # the most that each has held
+        self.peak = 0  # that the steps would have had with no help
+        self.peak_before: int | None = None  # the allocator's, when the first guard began
         self.room: int | None = None  # the least that the process had
         self.overhead = 0  # of the CUDA context and its libraries
         self.is_told = False  # to the user, so that the end of the process need not
         self.process_rank: int | None = None
-        self._plan: dict[str, Any] = {}
-        self._times: Callable[[bool], Times] | None = None
-        self._priority = (False, False)
-        self._pid = os.getpid()
+        self.clock, self._pace, self._plan = Clock(), Pace(), dict[str, Any]()
+        self._priority, self._pid = (False, False), os.getpid()
 
-    def ran(self, plan: dict[str, Any], times: Callable[[bool], Times], *, training: bool) -> None:
+    def ran(self, plan: dict[str, Any], pace: Pace, *, training: bool) -> None:
         """Follow the work that matters most: that which needs help, and training before others."""
         priority = plan["plan"] != "whole", training
-        if priority >= self._priority or times == self._times:
-            self._plan, self._times = plan, times
-            self._priority = max(priority, self._priority)
-
-    def held(self, sizes: dict[str, int]) -> None:
-        self.sizes = {name: max(self.sizes[name], sizes.get(name, 0)) for name in _PARTS}
+        if priority >= self._priority or pace is self._pace:
+            self._plan, self._pace, self._priority = plan, pace, max(priority, self._priority)
 
     def summary(self, *, wait: bool = True) -> Summary:
-        seconds, slowdown = self._times(wait) if self._times else (None, None)
-        peak = sum(self.sizes.values())
+        seconds, slowdown = self._pace.times(wait)
+        parts = self.sizes | {"activations": max(self.peak - sum(self.sizes.values()), 0)}
+        peak = sum(parts.values())
         # What the run had was too little, unless it is so much that it must have shrunk meanwhile.
         was_short = self.room if totals.recoveries and self.room and self.room < 2 * peak else 0
         needed = peak and int(_SLACK * max(peak, was_short)) + self.overhead
-        sizes: dict[str, Any] = {f"{name}_bytes": size for name, size in self.sizes.items()}
+        sizes: dict[str, Any] = {f"{name}_bytes": size for name, size in parts.items()}
         return Summary(
             steps=self.steps,
             affected_steps=self.affected_steps,
@@ -165,7 +166,8 @@ class Ledger:
             peak_bytes=peak,
             # After a failure the sizes are only those of the steps that came through.
             needed_bytes=None if totals.failures else needed or None,
-            room_bytes=self.room,
+            room_bytes=self.room and self.room + self.overhead,
+            help_share=self.clock.help_share(wait) if self.affected_steps else None,
         )
 
     def write_to_log(self, *, wait: bool) -> None:
@@ -174,21 +176,16 @@ class Ledger:
             stamp = {"kind": "summary", "step": self.last_step, "rank": self.process_rank}
             event_log.write(stamp | {"message": str(found)} | asdict(found))
 
-    @property
-    def is_news(self) -> bool:
-        """Pieces that the user has asked for are none, as long as they are exact."""
-        return bool(totals.recoveries or totals.approximate_steps)
-
-    def close(self) -> None:
-        """Say what the help has cost, if there was any. A forked child leaves it to its parent."""
-        if self.affected_steps and os.getpid() == self._pid:
+    def close(self, tell: Callable[[str], None] = log_line, *, is_asked_for: bool = False) -> None:
+        """Say once what the help has cost. Exact pieces that the user has asked for are no news."""
+        if os.getpid() != self._pid or self.is_told:  # a forked child leaves it to its parent
+            return
+        if self.affected_steps:
             self.write_to_log(wait=True)
-            if self.is_news and not self.is_told:
-                log_line(self.text())
-
-    def text(self) -> str:
-        rank = "" if self.process_rank is None else f"rank {self.process_rank}: "
-        return str(self.summary()).replace("oomguard: ", f"oomguard: {rank}", 1)
+        self.is_told = True
+        if is_asked_for or totals.recoveries or totals.approximate_steps:
+            rank = "" if self.process_rank is None else f"rank {self.process_rank}: "
+            tell(str(self.summary()).replace("oomguard: ", f"oomguard: {rank}", 1))
 
 
 ledger = Ledger()

@@ -47,6 +47,7 @@ without_autocast: Callable[[], AbstractContextManager[Any]] = _C._DisableAutocas
 multiply_all: Callable[[list[Tensor], Tensor], None] = torch._foreach_mul_
 norm_of_each: Callable[[list[Tensor], float], Iterable[Tensor]] = torch._foreach_norm
 backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+as_cuda_starts: Callable[[Callable[[], None]], None] = torch.cuda._lazy_call
 
 # Modules
 
@@ -56,6 +57,17 @@ buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 tables_of: Callable[[nn.Module], tuple[dict[Any, Any], ...]] = attrgetter(
     "_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks", "_backward_hooks"
 )
+
+
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """Like ``model.modules()``, without building each one's name."""
+    found, seen = [model], {id(model), id(None)}
+    for table in filter(None, map(children, found)):
+        for child in table.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
 
 
 def global_hooks() -> tuple[dict[Any, Any], ...]:

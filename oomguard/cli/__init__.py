@@ -6,7 +6,7 @@ import sys
 
 from .. import __version__
 from . import demo, doctor, explain, report, run
-from ._output import plain
+from ._text import plain
 
 
 def main(argv: list[str] | None = None) -> int:

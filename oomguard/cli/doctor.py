@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import __version__
 from .._sizes import format_size
-from ._output import print_table
+from ._text import print_table
 
 _SETTINGS = ("CUDA_VISIBLE_DEVICES", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 

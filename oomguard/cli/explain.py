@@ -7,8 +7,7 @@ from typing import Any
 
 from .._diagnosis.causes import diagnose
 from .._diagnosis.reading import SIZES, read
-from ._input import parts_of
-from ._output import as_written
+from ._text import as_written, parts_of
 
 
 def add_parser(commands: Any) -> None:

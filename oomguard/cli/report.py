@@ -8,8 +8,7 @@ from typing import Any
 from .._report import event_log
 from .._report.summary import from_log
 from .._sizes import format_size
-from ._input import parts_of
-from ._output import plain, print_table
+from ._text import parts_of, plain, print_table
 
 Entries = list[dict[str, Any]]
 _MOST_RANGES = 4

@@ -4,24 +4,22 @@ import argparse
 import builtins
 import importlib.util
 import os
+import re
 import runpy
+import shutil
+import subprocess
 import sys
-from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
 
+from .. import _job
 from .._options import NAMES, checked, from_environment
-from .._patches.imports import when_imported
 from .._report import event_log
-from .._report.events import above_progress_bars
-from .._report.summary import ledger
 from .._sizes import parse_size
 
-# They start the training in other processes, which a guard in theirs would not reach.
-_LAUNCHERS = {"torchrun": "-m", "accelerate": "launch -m", "deepspeed": "--module"}
+_PYTHON = r"(python[\d.]*|py)(\.exe)?"
 
 
 def add_parser(commands: Any) -> None:
@@ -50,7 +48,7 @@ def add_parser(commands: Any) -> None:
     add("--steps", metavar="N", default=None, help="stop after N optimizer steps, and sum them up")
     add("--log", metavar="FILE", default=None, help="append events, for 'oomguard report'")
     add("-m", dest="module", action="store_true", default=False, help="run a module, as python -m")
-    add("target", help="the script, the module, or a command that pip installed, such as yolo")
+    add("target", help="the script, the module, or a command such as yolo or torchrun")
     add("arguments", nargs=argparse.REMAINDER, default=[], help="passed on unchanged")
     parser.set_defaults(execute=execute, parser=parser)
 
@@ -58,19 +56,17 @@ def add_parser(commands: Any) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     target, refuse = arguments.target, arguments.parser.error
     is_script = os.path.isfile(target) or os.path.isfile(os.path.join(target, "__main__.py"))
-    command = None if arguments.module or is_script else _installed_command(target)
+    is_script &= not re.fullmatch(_PYTHON, os.path.basename(target))
+    command = None if arguments.module or is_script else _command(target)
     if not getattr(sys.flags, "safe_path", False) and not command:
         sys.path[0] = os.getcwd() if arguments.module else os.path.dirname(os.path.realpath(target))
     options = {name: getattr(arguments, name) for name in NAMES if name in arguments}
     try:
         checked(options)
-        limit = _flag(arguments.memory_limit, "memory_limit", "size", parse_size)
+        limit = _flag(arguments.memory_limit, "memory_limit", "--memory-limit", parse_size)
         steps = _flag(arguments.steps, "steps", "--steps", _count)
     except ValueError as error:
         refuse(str(error))
-    if command and target in _LAUNCHERS:
-        right = f"{target} {_LAUNCHERS[target]} oomguard run train.py"
-        refuse(f"{target} starts other processes, so it goes first: {right}")
     if arguments.module and importlib.util.find_spec(target.partition(".")[0]) is None:
         refuse(f"there is no module {target!a}")
     if not arguments.module and not command and not os.path.exists(target):
@@ -86,22 +82,16 @@ def execute(arguments: argparse.Namespace) -> int:
     count += typed[-count - 1] == "--"
     sys.argv = [target, *typed[len(typed) - count :]]
 
-    with ExitStack() as stack:
-        stack.callback(_sum_up, is_asked_for=bool(steps))
-        # Scripts set CUDA_VISIBLE_DEVICES and the like first, and torch reads them on import.
-        when_imported("torch", lambda _: _switch_on(options, limit, steps, stack))
-        try:
-            sys.exit(command()) if command else _run(target, arguments.module)
-        except Exception as error:
-            frames = error.__traceback__
-            while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-                frames = frames.tb_next
-            sys.excepthook(type(error), error.with_traceback(frames), frames)
-            if "torch" in sys.modules:
-                from .._guard.block import explain_uncaught
-
-                explain_uncaught(error)
-            return 1
+    _job.begin(options, limit, steps)
+    try:
+        sys.exit(command()) if command else _run(target, arguments.module)
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            frames = frames.tb_next
+        sys.last_value = error.with_traceback(frames)  # which the guard explains at exit
+        sys.excepthook(type(error), error, frames)
+        return 1
     return 0
 
 
@@ -118,51 +108,18 @@ def _count(text: str, name: str) -> int:
     return int(text)
 
 
-def _installed_command(name: str) -> Callable[[], Any] | None:
+def _command(name: str) -> Callable[[], Any] | None:
+    """One that pip has installed runs in this process. Any other is guarded as a child is."""
     from importlib.metadata import entry_points
 
-    found = next(iter(entry_points(group="console_scripts", name=name)), None)
-    return None if found is None else lambda: found.load()()
-
-
-def _switch_on(
-    options: dict[str, Any], limit: int | None, steps: int | None, stack: ExitStack
-) -> None:
-    from .. import install, uninstall
-    from .._device import limits
-
-    if limit is not None:
-        stack.enter_context(limits.limited_from_first_use(limit))
-    install(**options)
-    stack.callback(uninstall)
-    if steps is not None:
-        stack.enter_context(_stopping_after(steps))
-
-
-def _stopping_after(steps: int) -> Any:
-    """Count for each optimizer apart, since a step may have several, or one inside another."""
-    import torch
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
-    made: Counter[tuple[type, int]] = Counter()
-
-    def count(optimizer: Any, *_: object) -> None:
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        key = type(optimizer), id(next(weights, None))  # it may be made anew in each epoch
-        made[key] += 1
-        if made[key] >= steps:
-            raise SystemExit(0)
-
-    # Compiled steps are counted too. Its import is slow, but any optimizer's step needs it anyway.
-    return register_optimizer_step_post_hook(lambda *given: torch.compiler.disable(count)(*given))
-
-
-def _sum_up(*, is_asked_for: bool) -> None:
-    """Print it, because the script may have silenced logging."""
-    if is_asked_for or ledger.is_news:
-        with above_progress_bars():
-            print(ledger.text(), file=sys.stderr)
-        ledger.is_told = True
+    for found in entry_points(group="console_scripts", name=name):
+        return lambda: found.load()()
+    program = sys.executable if re.fullmatch(_PYTHON, name) else shutil.which(name)
+    if program is None:
+        return None
+    if os.name == "nt":  # where a process cannot be replaced
+        return lambda: subprocess.call([program, *sys.argv[1:]])
+    return lambda: os.execv(program, [program, *sys.argv[1:]])
 
 
 def _run(target: str, is_module: bool) -> None:

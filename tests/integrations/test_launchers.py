@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from sampling import in_turn
+
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
 import torch
@@ -42,7 +44,14 @@ def shown(start):
     )[0]
 
 
-@pytest.mark.parametrize(("launcher", "processes"), [("torchrun", 2), ("accelerate launch", 1)])
+@pytest.mark.parametrize(
+    ("launcher", "processes"),
+    [
+        ("oomguard run torchrun", 2),
+        pytest.param("torchrun", 2, marks=in_turn),
+        pytest.param("oomguard run accelerate", 1, marks=in_turn),
+    ],
+)
 def test_a_launcher_of_processes(launch, launcher, processes):
     said = launch(*shown(launcher).split(), OOMGUARD_MICRO_BATCH="16")
     assert said.count("running 64 samples as 4 x 16") == processes
@@ -57,6 +66,7 @@ def test_a_slurm_script(launch, tmp_path):
     assert '"plan": "split"' in (tmp_path / "oomguard-7.jsonl").read_text()
 
 
+@in_turn
 def test_the_yolo_command(launch, tmp_path):
     pytest.importorskip("ultralytics")
     from PIL import Image

@@ -203,7 +203,7 @@ def test_plans_travel_in_the_checkpoint_and_still_grow_back(tmp_path):
     trainer.save_checkpoint(tmp_path / "saved.ckpt")
     settled = [row for row in trainer.logger.rows if "oomguard/micro_batch" in row][-1]
     state = torch.load(tmp_path / "saved.ckpt", weights_only=True)["callbacks"]["OOMGuard"]
-    assert json.loads(json.dumps(state)) == state and state["version"] == 2
+    assert json.loads(json.dumps(state)) == state and state["version"] == 3
 
     refusals, seen = card.refusals, []
     fit(
@@ -223,28 +223,17 @@ def _stored(version):
     return json.loads((Path(__file__).parent / f"callback_state_{version}.json").read_text())
 
 
-def test_format_1_opens_whole():
-    callback, (old,) = OOMGuard(), _stored(1)["plans"]
-    callback.load_state_dict(_stored(1))
-    failed = [each | {"keep": None, "least": 2048} for each in old["failed"]]
-    new = old | {"failed": failed, "fitted": [], "sizes": [], "reach": None}
-    assert callback.state_dict() == {"version": 2, "recoveries": 1, "plans": [new]}
+@pytest.mark.parametrize(("version", "share"), [(1, 0.25), (2, 0.324), (3, 0.25)])
+def test_each_format_opens_whole(version, share):
+    callback, (old,) = OOMGuard(), _stored(version)["plans"]
+    callback.load_state_dict(_stored(version))
+    new = {name: old[name] for name in ("module", "kind", "room")}
+    new |= {"limits": [[4096, share, None]], "sizes": old.get("sizes", [])}
+    assert callback.state_dict() == _stored(version) | {"version": 3, "plans": [new]}
     refusals = card.refusals
     fit(classifier, None, [callback], max_epochs=1)
-    assert card.refusals == refusals and events()[0].micro_batch == 128
-    assert callback.state_dict()["plans"][0]["failed"] == failed
-
-
-def test_format_2_opens_whole():
-    callback = OOMGuard()
-    callback.load_state_dict(_stored(2))
-    assert callback.state_dict() == _stored(2)
-    refusals = card.refusals
-    fit(classifier, None, [callback], max_epochs=1)
-    assert card.refusals == refusals and [event.micro_batch for event in events()] == [166]
-    (found,), (expected,) = callback.state_dict()["plans"], _stored(2)["plans"]
-    learned = dict.fromkeys(("sizes", "reach", "fitted"))  # 165 had fitted, and now 166 has
-    assert found | learned == expected | learned
+    assert card.refusals == refusals and [event.micro_batch for event in events()] == [128]
+    assert callback.state_dict()["plans"][0]["limits"] == new["limits"]
 
 
 def test_a_later_format_is_set_aside_with_a_warning():

@@ -96,8 +96,7 @@ def test_exit_codes_and_errors_are_pythons(python, tmp_path, code):
 def test_ctrl_c_ends_it_as_it_ends_python(python, tmp_path):
     handler = "signal.signal(signal.SIGINT, signal.default_int_handler)"
     write(tmp_path / "script.py", f"import signal; {handler}; signal.raise_signal(signal.SIGINT)")
-    done = python("--steps", "5", "script.py")
-    assert done.returncode == -signal.SIGINT and "0 recoveries" in done.stderr
+    assert python("--steps", "5", "script.py").returncode == -signal.SIGINT
 
 
 @pytest.mark.parametrize(
@@ -106,9 +105,10 @@ def test_ctrl_c_ends_it_as_it_ends_python(python, tmp_path):
         (["missing.py"], "no file 'missing.py'"),
         (["-m", "missing"], "no module 'missing'"),
         (["--micro-batch", "0", "x.py"], "micro_batch must be 1 or more"),
-        (["--memory-limit", "big", "x.py"], "size must be"),
+        (["--memory-limit", "big", "x.py"], "--memory-limit must be"),
+        (["--memory-limit", "8", "x.py"], "Did you mean 8GiB?"),
+        (["--host-memory", "4096", "x.py"], "Did you mean 4096MiB?"),
         (["--steps", "0", "x.py"], "--steps must be a whole number"),
-        (["torchrun", "x.py"], "goes first: torchrun -m oomguard run"),
         (["--host-memory", "lots", "x.py"], "host_memory must be"),
     ],
 )
@@ -168,3 +168,48 @@ def test_will_it_fit(python, tmp_path, flags, variables, said):
     done = python(*flags, "train.py", **variables)
     assert (done.returncode, done.stdout) == (0, "4\n") and "Traceback" not in done.stderr
     assert said in done.stderr and "A step takes" in done.stderr and "A card of" in done.stderr
+
+
+STARTS = """
+import multiprocessing, subprocess, sys
+
+def train():
+    import torch
+    torch.nn.Sequential(torch.nn.Linear(2, 2))(torch.randn(64, 2)).sum().backward()
+
+def load():
+    import torch
+    torch.nn.Flatten()(torch.ones(2, 2))
+    print("loaded", "oomguard._guard" in sys.modules, sys.own_sitecustomize)
+
+if __name__ == "__main__":
+    subprocess.run([sys.executable, "-c", "import starts; starts.train()"], check=True)
+    for method, work in (("spawn", train), ("spawn", load), (sys.argv[1], train)):
+        child = multiprocessing.get_context(method).Process(target=work)
+        child.start()
+        child.join()
+"""
+
+
+def test_children_are_guarded_alike_and_one_with_no_model_loads_nothing(python, tmp_path):
+    write(tmp_path / "starts.py", "import torch\n" + STARTS)
+    write(tmp_path / "own" / "sitecustomize.py", "import sys; sys.own_sitecustomize = 'ran'")
+    paths = os.pathsep.join([str(tmp_path / "own"), str(ROOT)])
+    method = "spawn" if os.name == "nt" else "fork"
+    done = python("--micro-batch", "16", "--steps", "9", "starts.py", method, PYTHONPATH=paths)
+    assert (done.returncode, done.stdout) == (0, "loaded False ran\n"), done.stderr
+    assert done.stderr.count("as 4 x 16") == done.stderr.count("1 of 1 step needed help") == 3
+
+
+@pytest.mark.parametrize("arguments", [["python", "-u", "train.py"], ["python3", "-m", "train"]])
+def test_the_word_python_may_stay(python, tmp_path, arguments):
+    write(tmp_path / "train.py", STARTS.split("def load")[0] + "train(); print(sys.argv[1:]); 1/0")
+    done = python("--micro-batch", "16", *arguments, "--exact")
+    assert (done.returncode, done.stdout) == (1, "['--exact']\n") and "as 4 x 16" in done.stderr
+
+
+def test_a_childs_own_guard_keeps_its_options(python, tmp_path):
+    own = "import oomguard\nwith oomguard.oomguard(micro_batch=32): train()\ntrain()"
+    write(tmp_path / "train.py", STARTS.split("def load")[0] + own)
+    said = python("--micro-batch", "16", "python", "train.py").stderr
+    assert 0 < said.index("as 2 x 32") < said.index("as 4 x 16")

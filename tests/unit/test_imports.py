@@ -10,7 +10,17 @@ import oomguard
 ROOT = Path(oomguard.__file__).parent
 # Each may import those after it. docs/architecture.md shows the same order.
 LAYERS = [
-    *("_guard", "_plans", "_memory", "_options", "_report", "_device", "_patches", "_fallback"),
+    *(
+        "_job",
+        "_guard",
+        "_plans",
+        "_memory",
+        "_options",
+        "_report",
+        "_device",
+        "_patches",
+        "_fallback",
+    ),
     *("_tree", "_torch_private", "_errors", "_machine", "_diagnosis", "_sizes", "_weak"),
 ]
 PUBLIC = {"__init__", "__main__", "cli", "lightning", "yolov5", "testing"}

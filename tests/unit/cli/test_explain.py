@@ -148,6 +148,27 @@ def test_the_likeliest_fix_comes_first(explain, log, first_fix):
     assert first_fix in explain(log).split("  1. ")[1].splitlines()[0]
 
 
+def test_messages_that_are_easily_misread(explain, shared):
+    for line in (shared / "cases/misread-messages.jsonl").read_text("utf-8").splitlines():
+        case = json.loads(line)
+        found = explain(f"{case.get('exception', 'Error')}: {case['message']}", "--json")
+        assert found["kind"] == case["kind"]
+        assert found["total_bytes"] == pytest.approx(case.get("total_bytes"), abs=1)
+
+
+def test_a_request_beyond_any_card_gets_no_advice_about_batches(explain):
+    printed = explain(message(wanted="131072.00 GiB"))
+    assert "corrupt" in printed and "another card" in printed
+    assert "batch" not in printed and "oomguard" not in printed
+
+
+@pytest.mark.parametrize(
+    "name", ["Jos\u00e9", "M\u00fcller", "\u00e9t\u00e9", "\u0418\u0432\u0430\u043d"]
+)
+def test_utf_8_with_accents_is_read_as_that(explain, name):
+    assert name in explain(f"\x1b[1mCUDA out of memory in /home/{name}/x.py", "--json")["message"]
+
+
 def test_control_codes_and_markup_stay_text(explain):
     printed = explain("CUDA out of memory [bold]x[/bold] \x1b]0;title\x07 \u202e")
     assert "[bold]x[/bold] \\x1b]0;title\\x07 \\u202e" in printed

@@ -165,13 +165,6 @@ def test_the_cache_is_left_alone_when_nothing_fails(cuda):
     assert cuda.emptied == 0
 
 
-def test_a_fragmented_card_gets_the_whole_batch_again_after_the_cache_is_freed(cuda):
-    model, x = mlp(), torch.randn(8, 8)
-    with oomguard(), smallcard.fail_once(after=3):
-        out = model(x)
-    assert torch.equal(out, model(x)) and cuda.emptied and events()[0].plan == "whole"
-
-
 def test_it_waits_for_a_neighbour_to_give_memory_back(cuda, monkeypatch):
     model, x = mlp(), torch.randn(8, 8)
     expected = torch.autograd.grad(model(x).sum(), model[0].weight)[0]

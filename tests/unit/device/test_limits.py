@@ -4,12 +4,11 @@ import pytest
 import torch
 
 from oomguard import _device, events, oomguard
-from oomguard._device import limits
 from oomguard._sizes import parse_size
 from oomguard.testing import memory_limit
 
 from harness import measure
-from parts import assert_same, build
+from parts import assert_same, build, measured
 from zoo import ZOO, exact_or_refused, some
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA gets the real limit")
@@ -17,7 +16,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA gets the
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("2GiB", 2**31), (" 1.5 mb", 1_500_000), ("4k", 4096), ("77", 77), (1e3, 1000)],
+    [("2GiB", 2**31), (" 1.5 mb", 1_500_000), ("4k", 4096), ("777777", 777777), (1e3, 1000)],
 )
 def test_sizes(text, size):
     assert parse_size(text) == size
@@ -46,7 +45,7 @@ def test_it_counts_live_tensors_made_inside_and_not_their_views():
 @pytest.mark.parametrize("name", some(30, "limit"))
 def test_the_guard_recovers_under_it(name):
     step = build(ZOO[name])
-    with limits.measured() as peak:
+    with measured() as peak:
         step.body()
     step = build(ZOO[name])
     with exact_or_refused(name):
@@ -64,7 +63,7 @@ def test_a_roomy_run_is_covered_again_when_the_headroom_shrinks(share):
             for _ in range(60):
                 with guard():
                     step.body()
-        with limits.measured(limit) as peak, guard():
+        with measured(limit) as peak, guard():
             returned = step.body()
         return step.outcome(returned), peak[0]
 

@@ -49,6 +49,8 @@ notebook Your session crashed after using all available RAM.
 notebook Your notebook tried to allocate more memory than is available. It has restarted.
 - DefaultCPUAllocator: can't allocate memory: you tried to allocate 64 bytes.
 - Caught RuntimeError in pin memory thread for device 1. CUDA error: out of memory
+- failed to alloc 4096 bytes on host: CUDA_ERROR_OUT_OF_MEMORY: out of memory
+- could not allocate pinned host memory of size: 4096
 - DataLoader worker (pid 41) is killed by signal: Killed.
 - ERROR: Unexpected bus error encountered in worker.
 - unable to allocate shared memory(shm) for file </torch_1_2_3>: No space left on device (28)

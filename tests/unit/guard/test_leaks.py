@@ -72,7 +72,7 @@ def test_a_leak_that_fills_the_card_in_a_few_steps(steps_that_fit, no_fallback):
     text = str(caught.value)
     assert len(stored) == steps_that_fit and "what earlier steps left" in text.splitlines()[2]
     assert "grew by 1.00 MiB a step" in text and line_of(keep, "repeat") in text
-    assert len(warnings()) == (steps_that_fit > 3)
+    assert len(warnings()) == 1
 
 
 def test_a_pile_that_is_joined_anew_in_each_step(no_fallback):
@@ -142,7 +142,81 @@ def test_a_slow_leak_shows_through_noise(leak, every):
     growth, noise, room, found = Growth(), random.Random(0), 8 * 2**30, []
     for step in range(8000):
         held = 2**28 + leak * (step // every) + noise.randrange(200 * 2**20)
-        if growth.add(held, 100) and growth.rate(room):
-            found.append((step, growth.rate(room)))
+        growth.add(step, held, 100)
+        if growth.is_leak(room, room - held):
+            found.append((step, growth.per_step))
     assert bool(found) == bool(leak)
     assert not found or (found[0][0] < 2000 and 2**19 < found[0][1] < 2**21)
+
+
+def advice():
+    return " ".join(event.message for event in events() if event.kind in ("planned", "growing"))
+
+
+@pytest.mark.parametrize("cured", [False, True])
+def test_validation_that_keeps_its_graphs_is_told_of_no_grad(cured):
+    def validate():
+        model, total = mlp(width=64).eval(), 0
+        for _ in range(20):
+            total += model(torch.randn(128, 8)).square().mean()
+
+    with memory_limit("4MiB"), oomguard(), torch.set_grad_enabled(not cured):
+        validate()
+    assert events() == [] if cured else advice().count("no_grad") == 1
+    assert cured or line_of(validate, "total +=") in advice()
+
+
+@pytest.mark.parametrize("cured", [False, True])
+def test_one_graph_across_all_time_steps_is_told_of_detach_and_is_no_leak(cured):
+    def run():
+        cell = nn.GRUCell(8, 64)
+        for _ in range(3):
+            hidden = None
+            for time in range(1, 41):
+                hidden = cell(torch.randn(32, 8), hidden)
+                if time % (5 if cured else 40) == 0:
+                    hidden.sum().backward()
+                    hidden = hidden.detach()
+
+    with memory_limit("2MiB"), oomguard():
+        run()
+    assert events() == [] if cured else advice().count("detach()") == 1
+    assert not warnings() and (cured or line_of(run, "= cell(") in advice())
+
+
+@pytest.mark.parametrize("cured", [False, True])
+def test_a_checkpoint_that_is_kept_after_loading(cured):
+    with memory_limit("7MiB"), oomguard():
+        model = mlp(width=256, depth=4)
+        checkpoint = {name: each.clone() for name, each in model.state_dict().items()}
+        model.load_state_dict(checkpoint)
+        if cured:
+            del checkpoint
+        for _ in range(4):
+            model.zero_grad()
+            model(torch.randn(256, 8)).sum().backward()
+    assert events() == [] if cured else advice().count("a second copy of the weights") == 1
+
+
+def test_the_history_of_lbfgs_is_no_leak():
+    def closure():
+        optimizer.zero_grad()
+        (loss := (model(x) - x[:, :4].sin()).square().mean()).backward()
+        return loss
+
+    with memory_limit("3MiB"), oomguard():
+        model, x = mlp(depth=2), torch.randn(64, 8)
+        optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=2, history_size=50)
+        for _ in range(40):
+            optimizer.step(closure)
+    assert len(optimizer.state[model[0].weight]["old_dirs"]) > 20 and events() == []
+
+
+def test_an_inner_loop_that_grows_and_lets_go_is_no_leak():
+    model = mlp(depth=1, outputs=64)
+    optimizer = torch.optim.SGD(model.parameters())
+    with memory_limit("3MiB"), oomguard():
+        for _ in range(4):
+            sum(model(torch.randn(64, 8)).square().mean() for _ in range(36)).backward()
+            optimizer.step()
+    assert events() == []

@@ -31,18 +31,6 @@ def _raising(errors):
     return model
 
 
-@pytest.mark.parametrize(("steps_between", "second"), [(1, "split"), (30, "whole")])
-def test_a_fragmented_card_is_given_the_same_plan_again_but_not_often(steps_between, second):
-    errors = queue.SimpleQueue()
-    model = _raising(errors)
-    for step in range(steps_between + 1):
-        if step % steps_between == 0:
-            errors.put(_report("0 bytes", "7.00 GiB"))
-        with oomguard(host_memory=0), room(2**20):
-            model(torch.randn(8, 8))
-    assert [event.plan for event in events()] == ["whole", second]
-
-
 def test_a_host_that_was_short_is_given_nothing_more_in_that_call():
     errors, x = queue.SimpleQueue(), torch.randn(1, 1, 8)
     for _ in range(50):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from oomguard import OOMGuardError, events, oomguard
+from oomguard import OOMGuardError, events, oomguard, summary
 
 from harness import measure, room, squeezed
 from parts import Step, assert_same, build, mlp
@@ -56,10 +56,11 @@ def test_only_what_is_needed_runs_again(share, most, either_fallback):
             step.modules[0].zero_grad()
             with Operations() as seen:
                 step.body()
-    # In 40%, a replay and a convolution's scratch space fit together only by a little spilling.
+    # In 40%, a replay and a convolution's scratch space fit together only by offloading too.
     plan = "recompute" if either_fallback or share > 0.4 else "offload"
     assert 12 + (plan == "recompute") <= seen.count["convolution"] <= 12 + most
-    assert {event.plan for event in events()} - {"overflow"} == {plan}
+    others = {"overflow", "recompute+offload"} if share == 0.4 else {"overflow"}
+    assert {event.plan for event in events()} - others == {plan}
 
 
 class _Doubles(torch.autograd.Function):
@@ -235,7 +236,7 @@ def test_a_replay_that_differs_is_refused_and_later_steps_run_it_once():
                 ctypes.memset(norm.weight.data_ptr(), 0, 64)
             out.square().sum().backward()
         model(x).sum().backward()
-    assert events()[0].plan == "recompute" and "recompute" not in events()[-1].plan
+    assert events()[0].plan == "recompute" and summary().plan == "offload"
 
 
 def test_nothing_outlives_backward():
