@@ -217,7 +217,8 @@ void trim(int64_t most) {
 // Take a spare block that suits `wanted`. `is_pending` says whether a wait would bring one.
 bool reuse(Block& wanted, bool& is_pending) {
   Lock lock(pool->mutex);
-  auto last = pool->spare.upper_bound(wanted.size + wanted.size / 2);
+  // A step's joined outputs, which have no queue, are few and change their size with the batch.
+  auto last = pool->spare.upper_bound(wanted.queue < 0 ? 4 * wanted.size : wanted.size + wanted.size / 2);
   for (auto each = pool->spare.lower_bound(wanted.size); each != last; ++each) {
     const Block& block = each->second;
     if (block.calls != wanted.calls) continue;

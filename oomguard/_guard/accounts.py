@@ -18,6 +18,7 @@ from .._report.summary import ledger
 from .._tree import Tree, bytes_in
 from .records import Record
 
+_COUNTED = {2**power for power in (0, 1, *range(4, 64, 4))}  # steps
 _MOST_CALLS = 8  # of one model, before a backward
 
 
@@ -25,7 +26,7 @@ class Accounts:
     """Follows one thread's forwards up to their backward."""
 
     def __init__(self) -> None:
-        self.is_on = False
+        self.is_on = self.has_parts = False  # in this step. Parts take longer to count.
         self._devices: set[torch.device] = set()
         self._spared = 0.0  # bytes, by the plans of the calls whose graphs are alive
         self._before = 0  # bytes held before the latest call
@@ -33,6 +34,7 @@ class Accounts:
             ledger.peak_before = _device.peak(card.device for card in accelerators_in_use())
 
     def begin_call(self, record: Record, elements: int, held: int) -> None:
+        self.has_parts = record.pile.steps in _COUNTED and record.pile.calls <= _MOST_CALLS
         is_due = record.pile.steps.bit_count() == 1 or elements > 1.05 * record.counted
         self.is_on = is_due and record.pile.calls <= _MOST_CALLS
         record.counted = max(record.counted, elements * self.is_on)
@@ -67,14 +69,16 @@ class Accounts:
         self._spared = 0
 
     def count(self) -> None:
-        """Take the parts too, which takes as long as the model is large."""
-        if not self.is_on:
-            return
+        if self.has_parts:
+            self._count_parts()
+        if self.is_on:
+            self.note_peak()
+
+    def _count_parts(self) -> None:
         found, sizes = residents.sizes(self._devices), ledger.sizes
         ledger.peak += max(found[STATE] - sizes["optimizer_state"], 0)  # later steps begin with it
         for kind, size in found.items():
             sizes[kind.replace(" ", "_")] = max(sizes[kind.replace(" ", "_")], size)
-        self.note_peak()
         if room := _device.room(self._devices):
             ledger.room, ledger.overhead = min(room, ledger.room or room), own_overhead()
 

@@ -32,17 +32,18 @@ class Pile:
     def __init__(self) -> None:
         self.size = self.steps = self.calls = 0  # the calls are those since the last backward
         self.growth, self.to_trace, self.line = Growth(), 0, ""
-        self._resting = self._counted_at = self._costly_calls = 0
+        self._resting = self._least = self._most = self._costly_calls = 0
         self._lines: WeakMap[UntypedStorage, str] = WeakMap()
         self._alive: Counter[str] = Counter()  # bytes by line, after the last traced step
         self._is_told = False
 
     def measure(self, held: int, inputs: list[Tensor], devices: set[torch.device]) -> None:
-        if (
-            abs(held - self._counted_at) > held / 100
-        ):  # counting takes as long as the model is large
-            self._counted_at, self._resting = held, sum(residents.sizes(devices).values())
-        self.size = max(held - self._resting - _device.bytes_on(devices, inputs), 0)
+        """Counting the residents takes as long as the model is large, so it waits for a reason."""
+        held -= _device.bytes_on(devices, inputs)
+        if not 0.99 * self._least <= held <= 1.01 * self._most:
+            self._least, self._most = min(self._least or held, held), max(self._most, held)
+            self._resting = sum(residents.sizes(devices).values())
+        self.size = max(held - self._resting, 0)
 
     def news_of_growth(self, record: Any, elements: int) -> str | None:
         """Take a step's first call. Word a leak, once."""
@@ -69,7 +70,7 @@ class Pile:
 
     def news_of_cost(self, record: Any) -> str | None:
         """Take a call that needs help. Word, once, a pile that is much of the reason."""
-        if self._is_told or self.growth.per_step or self.size < self._counted_at * _COSTLY:
+        if self._is_told or self.growth.per_step or self.size < self._most * _COSTLY:
             return None
         self._costly_calls += self.size > _COSTLY * (_device.room(record.devices) or 2**62)
         if self._costly_calls < 2:

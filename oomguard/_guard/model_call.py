@@ -108,11 +108,14 @@ class ModelCall:
         card, record = self._call.card, self.record
         whole, took = record.history.sizes.estimate(self.elements), record.forward.seconds()
         if took:
-            record.seconds_per_byte = min(record.seconds_per_byte, took / record.forward.size)
-        if card is None or not fallback.covers(card.device) or record.seconds_per_byte == math.inf:
-            return 0.0
+            record.seconds_per_byte = min(
+                record.seconds_per_byte or math.inf, took / record.forward.size
+            )
+        if card is None or not fallback.covers(card.device) or len(set(record.latest)) > 1:
+            return 0.0  # inputs that change their size would pin new memory in each step
         spare = min(fallback.state.limit, host.available() or 0) / 4 / whole
-        return min(_OVERLAP * record.seconds_per_byte * bus_rate(card), spare, 0.5) * 16 // 1 / 16
+        carried = record.seconds_per_byte and _OVERLAP * record.seconds_per_byte * bus_rate(card)
+        return math.floor(16 * min(carried, spare, 0.5)) / 16
 
     def _recipe(self) -> Recipe:
         """Return whether and how this call may be split, from memory or by trial."""
@@ -149,6 +152,7 @@ class ModelCall:
         call, history, forward = self._call, self.record.history, forward_of(self._call.target)
         whole = history.sizes.estimate(self.elements) if history.sizes.points else 0
         shedding = Shedding(call, plan, replays := Replays(call), whole / plan.pieces)
+        shedding.is_known = history.is_proven and history.sizes.knows(self.elements)
         run = partial(shedding.run, forward) if plan.recompute or plan.offload else forward
         # Where nothing spills, a new plan must show that operators' scratch space fits too.
         is_new, can_spill = (

@@ -58,7 +58,8 @@ class Record:
     checked_at: int = 0  # the step of its recipe
     for_backward: float = 0.0  # bytes that it needs beside a plan's, for each input element
     forward: Span = Span(None)  # the latest that has shed some of what it saves
-    seconds_per_byte: float = math.inf  # saved, in the quickest of those
+    seconds_per_byte: float = 0.0  # saved, in the quickest of those
+    latest: tuple[int, ...] = ()  # the elements of the last three inputs
     working_room: float = 0.0  # the share of the card that has been cleared for it
     overflowing_steps: int = 0  # in a row
     fits_the_host: bool = False  # all that it saves could spill

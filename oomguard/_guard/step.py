@@ -151,6 +151,7 @@ class Step:
         record.samples = next(
             (t.shape[dim] for t in inputs if not t.is_nested and t.dim() > dim), 1
         )
+        record.latest = (*record.latest[-2:], elements)
         self.measure_cap(record.devices)
         is_alone, is_first = not self.open_graphs(), record not in self.models
         if record.round != self.round or not record.has_graph:
@@ -208,7 +209,7 @@ class Step:
     # 3. The optimizer
 
     def note_optimizer(self, optimizer: Any, is_running: bool) -> None:
-        self.accounts.is_on |= optimizer not in residents.optimizers
+        self.accounts.has_parts |= optimizer not in residents.optimizers
         residents.optimizers.add(optimizer)
         if not is_running:
             self.accounts.count()

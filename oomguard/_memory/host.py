@@ -91,7 +91,7 @@ class Copy:
                 torch.cuda.set_stream(side)
                 target.copy_(source)
                 self.done = side.record_event()
-                _under_way[self] = None
+                _under_way[self] = self.size
             except BaseException:  # a signal, after which nobody would wait for the copy
                 side.synchronize()
                 raise
@@ -105,14 +105,13 @@ class Copy:
             _under_way.pop(self, None)
 
 
-_under_way: dict[Copy, None] = {}  # the oldest first
+_under_way: dict[Copy, int] = {}  # their sizes, the oldest first
 
 
 def finish_copies(most: float = 0) -> None:
     """Finish the oldest copies, until the others hold at most so many bytes of the card."""
-    copies = list(_under_way)
-    size = sum(each.size for each in copies)
-    for each in copies:
+    size = sum(_under_way.values())
+    for each in list(_under_way) if size > most or not most else ():
         if size > most or not most:
             size -= each.size
             each.finish()

@@ -9,7 +9,6 @@ edit what has left.
 import heapq
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any, Protocol
 
 import torch
@@ -22,8 +21,7 @@ from .._fallback import HostIsFull
 from .._weak import WeakMap
 from .host import HostCopy, finish_copies
 
-_SMALLEST = {"cpu": 2**8}  # bytes that are worth a copy
-_SMALLEST_ON_A_CARD = 2**16
+_SMALLEST, _SMALLEST_ON_A_CARD = 2**8, 2**16  # bytes that are worth a copy
 _REST = 16  # tensors for which nothing is fetched ahead, after the card has had no room
 _IN_BACKWARD = 0.7  # of the budget: gradients need room too
 
@@ -47,14 +45,16 @@ def is_activation(tensor: Tensor) -> bool:
 def walk(roots: Iterable[Tensor]) -> Iterator[Node]:
     """Yield each node of the graph behind ``roots`` once."""
     pending = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn is not None))
-    seen = set(pending)
+    seen = {None, *pending}
     while pending:
         yield (node := pending.pop())
-        with suppress(RuntimeError):  # a custom Function's node can outlive its graph
+        try:
             for parent, _ in node.next_functions:
-                if parent is not None and parent not in seen:
+                if parent not in seen:
                     seen.add(parent)
                     pending.append(parent)
+        except RuntimeError:  # a custom Function's node can outlive its graph
+            pass
 
 
 def saved_bytes(roots: Iterable[Tensor], before: Iterable[Tensor]) -> int:
@@ -154,12 +154,14 @@ class Offload:
 
     def _add(self, storage: UntypedStorage, saved: Saved) -> None:
         self._packs += 1
-        if storage not in self._users:
-            self.total, self.largest = self.total + len(storage), max(self.largest, len(storage))
-            if len(storage) >= _SMALLEST.get(storage.device.type, _SMALLEST_ON_A_CARD):
+        if (users := self._users.get(storage)) is None:
+            users, size = self._users.setdefault(storage, []), len(storage)
+            self.total, self.largest = self.total + size, max(self.largest, size)
+            least = _SMALLEST if storage.device.type == "cpu" else _SMALLEST_ON_A_CARD
+            if self._budget is not None and size >= max(least, self._budget / 1000):
                 stream, reference = private.stream_of(storage.device), weakref.ref(storage)
                 heapq.heappush(self._waiting, (self._packs + 1, self.total, 1, stream, reference))
-        self._users.setdefault(storage, []).append(weakref.ref(saved))
+        users.append(weakref.ref(saved))
         self._send_some(self._packs)
 
     def finish(self) -> None:

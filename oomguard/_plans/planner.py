@@ -280,7 +280,7 @@ class History:
         if self._note_failure(run.elements):
             return True
         earlier, before, limits = self._spill or (run, math.inf, {})
-        shed, is_known = self._load(earlier) - load, bool(self.sizes.points)
+        shed, is_known = self._load(earlier) - load, bool(self.sizes.points) and size < math.inf
         if shed <= 0 or earlier.elements != run.elements or math.inf in (before, size):
             self._spill = run, size, self.limits
         elif shed > 0.9 * min(before, load) * is_known:  # enough to judge by
@@ -290,7 +290,9 @@ class History:
                 self.limits, self._unavoidable = limits, _NEAR * max(before, size) / whole
                 return True
         wanted = size * (2 if shed > 0 else 1.1)  # the last estimate was too low
-        self._set(run, run.plan.share * min(max((1 - wanted / load) * is_known, 0.5), _RUNG))
+        self._set(
+            run, run.plan.share * min(max(1 - wanted / load, 0.25) if is_known else 0.5, _RUNG)
+        )
         return True
 
     def forget(self) -> None:

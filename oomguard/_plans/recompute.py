@@ -38,11 +38,15 @@ class Shedding:
 
     def __init__(self, call: Call, plan: Plan, replays: Replays, whole: float) -> None:
         self.plan, self.replays, self.whole = plan, replays, whole
-        self.layers = _layers_by_block(call.modules) if plan.recompute else {}
+        if plan.recompute and call.traits.layers.get(1) != (
+            key := hash(tuple(map(id, call.modules)))
+        ):
+            call.traits.layers = _layers_by_block(call.modules) | {1: key}
         self.room = _device.room(call.devices) or 0
         self.to_drop = (1 - plan.kept - plan.hidden) * whole if whole else math.inf  # bytes
         self.total = self.replayed = self.largest = 0  # bytes, as last measured
         self.no_room: str | None = None
+        self.is_known = False  # what it saves, so that only the blocks need hooks
 
     def run(self, forward: Forward, args: Any, kwargs: Any, watch: Any) -> Any:
         plan, traits, budget = self.plan, self.replays.traits, self.plan.kept * self.whole
@@ -51,7 +55,8 @@ class Shedding:
         blocks = _Blocks(self, offload, watch)
         try:
             handling = intercept.handling(blocks if plan.recompute else None)
-            with saved_tensors_hooks(offload.pack, offload.unpack), handling:
+            hooks = saved_tensors_hooks(offload.pack, offload.unpack)
+            with hooks if plan.offload or not self.is_known else private.NO_MODE, handling:
                 result = forward(args, kwargs)
             offload.finish()
         except RuntimeError as error:
@@ -61,7 +66,8 @@ class Shedding:
             raise Unfit("calls torch.func, which allows no saved-tensor hooks") from None
         finally:
             finish_copies()
-            self.no_room, total = offload.no_room, offload.total + blocks.dropped
+            self.no_room = offload.no_room
+            total = int(self.whole) if self.is_known else offload.total + blocks.dropped
             if plan.recompute and blocks.dropped < self.to_drop and total:
                 traits.droppable = round(blocks.dropped / total, 2)
         self.total, self.replayed, self.largest = total, blocks.finish(), offload.largest
@@ -131,7 +137,11 @@ class _Blocks:
     """Handles the module calls inside one forward, until enough bytes have been dropped."""
 
     def __init__(self, shedding: Shedding, offload: Offload, watch: Watch) -> None:
-        self._layers, self._replays, self._offload = shedding.layers, shedding.replays, offload
+        self._layers, self._replays, self._offload = (
+            shedding.replays.traits.layers,
+            shedding.replays,
+            offload,
+        )
         self._watch, self._unsafe = watch, shedding.replays.traits.unsafe_blocks
         self._wanted = shedding.to_drop
         longest = shedding.room * 0.4 or max(shedding.plan.kept, _SHORTEST) * shedding.whole
@@ -145,7 +155,7 @@ class _Blocks:
         is_due = id(module) in self._layers and self.dropped < self._wanted
         if is_due and id(module) not in self._unsafe and torch.is_grad_enabled():
             # Under other hooks, the model checkpoints this part itself.
-            is_ours = private.innermost_saved_hook(self._offload.pack) == self._offload.pack
+            is_ours = private.innermost_saved_hook() in (None, self._offload.pack)
             arguments = Tree((args, kwargs))
             if is_ours and not arguments.opaque() and not private.is_transforming():
                 with intercept.handling(None):

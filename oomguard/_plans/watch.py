@@ -101,7 +101,10 @@ class Watch(private.FunctionMode):
         if self.sites is not None:
             self.sites.add(site := _site(known, args, kwargs))
             self.site, self.is_in_cudnn = site, known.convolves
-        with self.around.get(self.site, private.NO_MODE):
+        if self.site in self.around:
+            with self.around[self.site]:
+                result = func(*args, **kwargs)
+        else:
             result = func(*args, **kwargs)
         if known.name == "__bool__":
             self.answers.append(result)
@@ -112,20 +115,21 @@ class Watch(private.FunctionMode):
         elif not known.is_attribute:  # which, like a weight's .grad, is not made anew
             with private.without_function_modes():
                 for tensor in [result] if type(result) is Tensor else tensors_in(result):
-                    self._note(known, (*args, *kwargs.values()), tensor)
+                    self._note(known, (*args, *kwargs.values()) if kwargs else args, tensor)
         return result
 
     def _note(self, known: Function, given: tuple[Any, ...], tensor: Tensor) -> None:
-        key = private.storage_id(tensor)
-        if key and key not in map(private.storage_id, tensors_in(given)):
-            self._made.add(key)
+        key, made = private.storage_id(tensor), self._made
+        if key and key not in made and key not in map(private.storage_id, tensors_in(given)):
+            made.add(key)
             self.largest = max(self.largest, tensor.nbytes)
-        if tensor.requires_grad and key in self._made:
-            self._results.append(weakref.ref(tensor))
         if tensor.requires_grad:
-            self.trace.append((known, *(each for each in given if type(each) is float)))
-        self._traits.draws_on_cpu |= known.draws and tensor.is_cpu
-        self._traits.convolves |= known.convolves and tensor.is_cuda
+            self.trace += known, *filter(float.__instancecheck__, given)
+            if key in made:
+                self._results.append(weakref.ref(tensor))
+        if known.draws or known.convolves:
+            self._traits.draws_on_cpu |= known.draws and tensor.is_cpu
+            self._traits.convolves |= known.convolves and tensor.is_cuda
 
     def object(self, reason: str) -> None:
         self._traits.runs_once = reason
@@ -160,6 +164,8 @@ def _site(known: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Has
         frame = frame.f_back
     if frame.f_code.co_filename.startswith(HOME):
         return None
-    named: Any = (*args[1:], kwargs.get("dim")) if known.takes_dims else ()
+    if not known.takes_dims:
+        return id(frame.f_code), frame.f_lineno, known
+    named = *args[1:], kwargs.get("dim")
     dims = [d for each in named for d in (each if type(each) in (tuple, list) else [each])]
     return id(frame.f_code), frame.f_lineno, known, *(d for d in dims if type(d) is int and d < 2)

@@ -22,10 +22,10 @@ def saved_hooks_are_free() -> bool:
         return False
 
 
-def innermost_saved_hook(default: object = None) -> object:
-    """Return the pack hook that is in force, or ``default`` where PyTorch is too old to tell."""
+def innermost_saved_hook() -> object:
+    """Return the pack hook that is in force, or None, as also where PyTorch is too old to tell."""
     look = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
-    return default if look is None else (look(False) or [None])[0]
+    return look and (look(False) or [None])[0]
 
 
 class ThreadState:

@@ -6,6 +6,7 @@ hook on the earlier one, ``retain_grad`` or ``autograd.grad`` would see only par
 
 import weakref
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ class Graph:
 
     def __init__(self, outputs: dict[Path, Tensor], known: Iterable[Tensor], watch: Watch) -> None:
         nodes = list(walk(outputs.values()))
-        in_python = {type(node).__name__ for node in nodes if private.is_python_node(node)}
+        kinds = dict(zip(map(type, nodes), nodes, strict=True))
+        in_python = {kind.__name__ for kind, node in kinds.items() if private.is_python_node(node)}
         if in_python - {"CheckpointFunctionBackward"}:
             raise Unfit(OWN_BACKWARD)
         self.is_all_there = not in_python  # reentrant checkpointing makes the rest in backward
@@ -38,10 +40,10 @@ class Graph:
         reached = [node.variable for node in nodes if hasattr(node, "variable")]
         for leaf in reached + [each for each in outputs.values() if each.is_leaf]:
             # Nobody can read the gradient of a leaf that the forward has made for itself.
-            is_scratch = watch.has_made(leaf) and not isinstance(leaf, nn.Parameter)
-            if id(leaf) not in allowed and (id(leaf) in returned or not is_scratch):
+            is_visible = id(leaf) in returned or isinstance(leaf, nn.Parameter)
+            if id(leaf) not in allowed and (is_visible or not watch.has_made(leaf)):
                 raise Unfit(_STRANGER)
-        edges = {edge for node in nodes for edge in node.next_functions} if len(outputs) > 1 else ()
+        edges = set(chain.from_iterable(node.next_functions for node in nodes if len(outputs) > 1))
         self.feeding = {p for p, out in outputs.items() if (out.grad_fn, out.output_nr) in edges}
 
 

@@ -122,7 +122,6 @@ class Split:
             self._expect_only_the_loss(outputs, graph)
         self._pieces.append(replay)
         self._joiner.add(outcome, counts.found)
-        self.groups = groups_of(outputs) if window is self._windows[-1] else []
         if self.early is None:
             self._kept = outputs, inputs
         elif torch.is_tensor(amount := self._joiner.amount(self.early[0])) or amount:
@@ -131,6 +130,7 @@ class Split:
                 gradient = self.early[1].to(loss.device).mul(amount)
                 go_backward([loss], [gradient.to(loss).view_as(loss)])
             self._add_input_gradients(window, inputs)
+        self.groups = groups_of(outputs) if window is self._windows[-1] else []
         finish_copies()  # its rows have left meanwhile
         outcome.take_tensors()
         return outcome, changes, graph
