@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from . import bus, card, floor, overhead, pairing, parts, pressure, scaling, speed
+from . import bus, card, floor, overhead, pairing, parts, pressure, runs, scaling, speed
 
 SECTIONS = {
     "bus": bus.host_memory,
@@ -16,6 +16,7 @@ SECTIONS = {
     "first": pressure.first_step,
     "lengths": pressure.random_lengths,
     "scaling": scaling.tenfold,
+    "runs": runs.whole_runs,
     "speed": speed.four_models,
     "floor": floor.five_jobs,
     "parts": parts.beside_pytorchs,

@@ -136,5 +136,13 @@ def llama_1b_on_one_long_text() -> Workload:
     )
 
 
+def llama_1b() -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_key_value_heads": 4}
+    config = LlamaConfig(num_hidden_layers=22, **sizes)
+    return _on_host(lambda: LlamaForCausalLM(config).bfloat16()).cuda().eval()
+
+
 def llama_7b() -> Workload:
     return _llama(4, 512)

@@ -51,11 +51,10 @@ def peak(devices: Iterable[torch.device]) -> int:
 
 def bytes_on(devices: Iterable[torch.device], tensors: Iterable[Tensor]) -> int:
     """Return how much ``tensors`` take from the room of ``devices``. A storage counts once."""
-    holders = holding(devices)
     with private.unobserved():
-        found = (t for t in tensors if not holders or any(each.counts(t) for each in holders))
-        sizes = {key: len(t.untyped_storage()) for t in found if (key := private.storage_id(t))}
-    return sum(sizes.values())
+        found = {key: each for each in tensors if (key := private.storage_id(each))}.values()
+        counted = [[*filter(each.counts, found)] for each in holding(devices)] or [[*found]]
+        return sum(len(each.untyped_storage()) for group in counted for each in group)
 
 
 def room(devices: Iterable[torch.device]) -> int | None:

@@ -68,8 +68,8 @@ class Accounts:
             self.note_peak()
         self._spared = 0
 
-    def count(self) -> None:
-        if self.has_parts:
+    def count(self, *, has_stepped: bool = False) -> None:
+        if self.has_parts and (has_stepped or not residents.optimizers or not ledger.peak):
             self._count_parts()
         if self.is_on:
             self.note_peak()

@@ -46,7 +46,7 @@ def advise(
     fix, trains = partial(advice.fix, trainer), step.is_training
     trains &= getattr(model, "training", True) or step.phase is not Phase.FORWARD
     with private.unobserved():
-        found = residents.tensors(WEIGHTS) if record else gc.get_objects()
+        found = residents.tensors()[WEIGHTS] if record else gc.get_objects()
         weights = [*{id(t): t for t in found if type(t) is nn.Parameter and not t.is_meta}.values()]
         is_wide = 2 * bytes_in(t for t in weights if t.dtype == torch.float32) > bytes_in(weights)
         sizes[WEIGHTS] = max(sizes[WEIGHTS], _device.bytes_on(devices, weights))

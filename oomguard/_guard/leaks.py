@@ -18,7 +18,7 @@ from .._diagnosis.growth import Growth
 from .._errors import user_frame
 from .._memory.host import why_no_spill
 from .._memory.offload import is_plain, saved_bytes
-from .._memory.residents import KINDS, WEIGHTS, residents
+from .._memory.residents import WEIGHTS, residents
 from .._sizes import format_size
 from .._tree import tensors_in
 from .._weak import WeakMap
@@ -86,8 +86,9 @@ class Pile:
         devices, model, rate = record.devices, record.owner(), self.growth.per_step
         most = (self.growth.size if is_growing else self.size) / 2
         with private.unobserved():
-            resting = {private.storage_id(t) for kind in KINDS for t in residents.tensors(kind)}
-            shapes = {each.shape for each in residents.tensors(WEIGHTS) if each.dim() > 1}
+            known = residents.tensors()
+            resting = {private.storage_id(each) for kind in known.values() for each in kind}
+            shapes = {each.shape for each in known[WEIGHTS] if each.dim() > 1}
             others, stale = (
                 [
                     each

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from .. import _device
 from .. import _fallback as fallback
 from .. import _torch_private as private
-from .._device.spilling import cap
+from .._device.spilling import cap, driver_spills
 from .._memory import slack
 from .._memory.host import finish_copies, why_no_spill
 from .._memory.residents import residents
@@ -28,6 +28,7 @@ from .._patches import intercept
 from .._plans.call import Call, forward_of
 from .._plans.planner import WHOLE, Plan
 from .._plans.split.passes import adding_up
+from .._report import event_log
 from .._report.reporter import Reporter, describe, with_line
 from .._report.summary import ledger
 from .._sizes import format_size
@@ -44,7 +45,7 @@ from .signals import interruptibly
 # Their forward talks to other devices and then calls the model, which is what we catch.
 _WRAPPERS = frozenset({"DistributedDataParallel", "DataParallel", "_FabricModule"})
 _MOST_CALLS = 256
-_FIRST_STEPS, _SELDOM = 32, 16  # with room, these steps are measured, and then one in so many
+_FIRST_STEPS, _SELDOM = 32, 64  # with room, these steps are measured, and then one in so many
 _rounds = itertools.count()  # a round ends with each backward
 _announced: set[Hashable] = set()  # like a record's, while no model is alive to have one
 _last_called: list[weakref.ref[Record]] = []  # it speaks for a step that has made no call yet
@@ -68,6 +69,7 @@ class Step:
 
     def use(self, options: Options) -> None:
         self.options, self.reporter.on_event = options, options.on_event
+        self._repeat: Any = None  # the latest call's record, `_signature` and largest input
 
     def begin(self) -> None:
         self.phase, self.round, self.waited = Phase.FORWARD, next(_rounds), 0.0
@@ -78,6 +80,15 @@ class Step:
     # 1. The forward
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._repeat and self._repeat[0].owner() is module:
+            (record, known, most), (kind, size) = self._repeat, _signature(module, args, kwargs)
+            if (
+                kind == known
+                and size <= most
+                and not private.is_transforming()
+                and (record.pile.steps + 1) % _SELDOM
+            ):
+                return self._call_again(record, module, args, kwargs)
         # Losses and metrics have no weights, and are just operations.
         weight = None if _is_wrapper(module) else first_weight(module)
         if weight is None or self.stands_aside:
@@ -87,6 +98,20 @@ class Step:
                 return intercept.call_plainly(module, args, kwargs)
         return self.call(module, weight, args, kwargs)
 
+    def _call_again(self, record: Record, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Nothing has happened since a like call that had room, so there is nothing to note."""
+        if not self.is_training:
+            record.pile.steps += 1
+            self.reporter.repeat_step()
+        try:
+            intercept.swap(None)
+            return intercept.call_plainly(module, args, kwargs)
+        except (RuntimeError, MemoryError):
+            with explaining(self, "forward", record):
+                raise
+        finally:
+            intercept.swap(self)
+
     def call(self, target: Any, weight: Any, args: Any, kwargs: Any, weigh: Any = None) -> Any:
         """Call a model, which has a first ``weight``, or else the function of `accumulate`."""
         self.between.remove()
@@ -95,7 +120,9 @@ class Step:
         with private.without_function_modes():  # a tensor subclass would see us look
             arguments = Tree((args, kwargs))
             record = record_for(target, weight, arguments)
-            elements = self._begin_call(target, weight, record, arguments)
+            elements, is_measured = self._begin_call(target, weight, record, arguments)
+            is_flat = weight is not None and len(arguments.containers) == 3
+            is_flat &= all(type(each) is Tensor for each in arguments.tensors().values())
             is_quick = self._expects_whole(record, elements)
             call = None if is_quick else Call(target, args, kwargs, arguments, record.traits, weigh)
         del arguments  # so that a forward that replaces one frees it
@@ -113,6 +140,12 @@ class Step:
                 with private.without_function_modes():
                     self.accounts.end_call(record, plan, elements, result)
             self.reporter.ran(plan, record, training=self.is_training)
+            if (
+                call is None
+                and is_flat
+                and not (is_measured or event_log.is_on() or driver_spills())
+            ):
+                self._repeat = record, _signature(target, args, kwargs)[0], record.history.fitted
         finally:
             self.between.update()
         return result
@@ -138,8 +171,8 @@ class Step:
             self._fills = call.card, call.traits.convolves
         return plan, result
 
-    def _begin_call(self, target: Any, weight: Any, record: Record, arguments: Tree) -> int:
-        """A model call may begin a step: a block can hold a whole loop. Return its input's size."""
+    def _begin_call(self, target: Any, weight: Any, record: Record, arguments: Tree) -> Any:
+        """A model call may begin a step. Return its input's size, and whether it is measured."""
         inputs, dim = list(arguments.tensors().values()), self.options.batch_dim or 0
         elements, is_closure = max(sum(map(Tensor.numel, inputs)), 1), self.phase in _UPDATING
         is_validating = record in self.models and not self.is_training
@@ -177,7 +210,7 @@ class Step:
             ):
                 self.reporter.event("planned", news, model=record.name)
         self.between.pile = pile if pile.to_trace else None
-        return elements
+        return elements, is_measured
 
     def _gradient_mark(self) -> Any:
         """Return what changes when gradients are cleared, which ends a step with no optimizer."""
@@ -212,7 +245,7 @@ class Step:
         self.accounts.has_parts |= optimizer not in residents.optimizers
         residents.optimizers.add(optimizer)
         if not is_running:
-            self.accounts.count()
+            self.accounts.count(has_stepped=True)
         self.note_spills(self.place)
         has_stepped = self.phase in (Phase.STEPPED, Phase.NEXT_OPTIMIZER)
         starting = Phase.NEXT_OPTIMIZER if has_stepped else Phase.OPTIMIZER
@@ -228,6 +261,7 @@ class Step:
 
     def note_spills(self, place: str, running: Record | None = None) -> None:
         """Put what has spilled down to the calls whose graphs were in the way, and to this one."""
+        self._repeat = None
         blamed = {*self.open_graphs(), *filter(None, [running])}
         is_trying = any(each.history.is_trying for each in blamed)
         if spills := self.tell_of_spills(place, log=not is_trying):
@@ -280,6 +314,13 @@ class Step:
     def place(self) -> str:
         """Where an operation is that belongs to no model call and no backward."""
         return "optimizer.step()" if self.phase in _UPDATING else "the step"
+
+
+def _signature(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, int]:
+    """Return what a call has in common with a like one, while nothing spills, and its size."""
+    given = *args, *kwargs.values()
+    kind = module.training, torch.is_grad_enabled(), fallback.state.spills
+    return (kind, *map(type, given)), sum([each.numel() for each in given if type(each) is Tensor])
 
 
 def _is_wrapper(module: nn.Module) -> bool:

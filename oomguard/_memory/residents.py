@@ -61,24 +61,23 @@ class Residents:
     def storages(self, kind: str) -> list[UntypedStorage]:
         """Return those of one ``kind`` that are on a card, or overflow from one."""
         with private.unobserved():
-            found = (each.untyped_storage() for each in self.tensors(kind) if each.is_cuda)
-            return list(dict.fromkeys(found))
+            found = (t for t in self.tensors()[kind] if t.is_cuda and is_plain(t) and t.dim())
+            return list(dict.fromkeys(each.untyped_storage() for each in found))
 
-    def tensors(self, kind: str) -> list[Tensor]:
+    def tensors(self) -> dict[str, list[Tensor]]:
         modules = [module for each in self.models for module in private.modules_of(each)]
-        tables = [*map(private.parameters, modules), *map(private.buffers, modules)]
-        found: Any = [tensor for table in tables for _, tensor in table.items()]
-        found += [group["params"] for each in self.optimizers for group in each.param_groups]
+        tables = filter(None, (*map(private.parameters, modules), *map(private.buffers, modules)))
+        groups = [group["params"] for each in self.optimizers for group in each.param_groups]
+        found = (*(t for table in tables for _, t in table.items()), *tensors_in(groups))
+        weights = list({id(each): each for each in found if each is not None}.values())
+        states = tensors_in([list(each.state.values()) for each in self.optimizers])
         with private.unobserved():
-            if kind == STATE:
-                found = [list(each.state.values()) for each in self.optimizers]
-            elif kind == GRADIENTS:
-                found = [weight.grad for weight in tensors_in(found) if weight.is_leaf]
-            return [each for each in tensors_in(found) if is_plain(each) and each.dim()]
+            grads = [each.grad for each in weights if each.is_leaf and each.grad is not None]
+            return {WEIGHTS: weights, GRADIENTS: grads, STATE: [t for t in states if t.dim()]}
 
     def sizes(self, devices: set[torch.device]) -> dict[str, int]:
         """Return the bytes of each kind that exist now."""
-        return {kind: _device.bytes_on(devices, self.tensors(kind)) for kind in KINDS}
+        return {kind: _device.bytes_on(devices, found) for kind, found in self.tensors().items()}
 
     def clear(self, card: Accelerator, kinds: Iterable[str], share: float) -> int:
         """Move some out until ``share`` of the card is free. Never inside a model."""

@@ -61,6 +61,9 @@ class Reporter:
         self._has_overflowed = False  # whatever the plans were
         self._pace: Pace | None = None  # of the work that sums this step up
 
+    def repeat_step(self) -> None:
+        self._number, ledger.steps = next(_step_numbers), ledger.steps + 1
+
     def end_step(self) -> None:
         summary, self.summary, self._need = self.summary, {}, (-1, 0)
         if "memory" in summary:
