@@ -18,9 +18,14 @@ from functools import cache
 import torch
 
 from .. import _fallback as fallback
+from .._sizes import format_size
 from .accelerator import Accelerator, accelerators, accelerators_in_use, is_capturing
 
 _FULL = 2**22  # free bytes under which the driver may already be spilling
+_HELD = (
+    "this driver spills into system memory instead of raising, which is very slow, so the guard "
+    "holds each forward to the card's own {}."
+)
 _CANNOT = (
     "the card is full, and this driver spills into system memory instead of raising, which is "
     "very slow. The guard can prevent that from PyTorch 2.11 on, with the default allocator. "
@@ -80,9 +85,7 @@ class Cap:
             return None
         is_full = memory.room - memory.reserved < _FULL
         if not _can_be_lifted():
-            is_news = is_full and driver_spills() and not self._has_spoken
-            self._has_spoken |= is_news
-            return _CANNOT if is_news else None
+            return self._once(_CANNOT) if is_full and driver_spills() else None
         if not driver_spills():
             self._sizes[card] = memory.room - slack_of(memory.room)
         elif is_full and before is not None:  # what has spilled would pass for room
@@ -123,6 +126,16 @@ class Cap:
         found = sum(max(card.counted("reserved") - size, 0) for card, size in self._sizes.items())
         self._excess = min(self._excess, found)
         return found
+
+    def news(self) -> str | None:
+        """Return the words for the cap, the first time that they are asked for while it is on."""
+        if not self._sizes or not driver_spills():
+            return None
+        return self._once(_HELD.format(format_size(min(self._sizes.values()))))
+
+    def _once(self, text: str) -> str | None:
+        has_spoken, self._has_spoken = self._has_spoken, True
+        return None if has_spoken else text
 
     def apply(self) -> None:
         """Bring PyTorch's limit up to date."""

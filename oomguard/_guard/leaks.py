@@ -70,12 +70,17 @@ class Pile:
 
     def news_of_cost(self, record: Any) -> str | None:
         """Take a call that needs help. Word, once, a pile that is much of the reason."""
-        if self._is_told or self.growth.per_step or self.size < self._most * _COSTLY:
+        if (
+            self._costly_calls >= 2
+            or self._is_told
+            or self.growth.per_step
+            or self.size < self._most * _COSTLY
+        ):
             return None
-        self._costly_calls += self.size > _COSTLY * (_device.room(record.devices) or 2**62)
-        if self._costly_calls < 2:
+        least = _COSTLY * (_device.room(record.devices) or 2**62)
+        self._costly_calls += self.size > least
+        if self._costly_calls < 2 or (found := self.holder(record)).size < least:
             return None
-        self._is_told, found = True, self.holder(record)
         held = (
             f"{format_size(found.size)} of the device goes to {found.name}, which slows each step."
         )
@@ -118,7 +123,11 @@ class Pile:
         elif copies > most:
             change, name = "copies", "a second copy of the weights"
             note = f"It may be what was loaded at {loaded.line}." if loaded.line else ""
-        return Holder(self.size, name, [fix(trainer_in_use(model, unwound), change)], note.strip())
+        # Libraries' workspaces are part of the pile too, and are nobody's tensors.
+        size = min(
+            self.size, _device.bytes_on(devices, others) if change == "before" else self.size
+        )
+        return Holder(size, name, [fix(trainer_in_use(model, unwound), change)], note.strip())
 
     def _made_at(self) -> str:
         return f"The tensors that stay were made at {self.line}. " if self.line else ""

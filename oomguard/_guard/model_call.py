@@ -35,6 +35,7 @@ from .records import Record
 
 _VAST = 2**36  # bytes. A smaller request may yet fit when others have freed theirs.
 _REFUSAL_LASTS = 25  # steps at first, and then twice as long each time
+_LIGHT = 2**25  # bytes saved for each module
 _OVERLAP = 0.7  # of a forward's time, for which the bus may be busy
 _SEGMENT = 20 * 2**20  # bytes that the allocator takes from the card for a tensor of 1 MiB
 _MUCH = 0.01  # of the weights' size
@@ -86,10 +87,11 @@ class ModelCall:
         if recipe.layout and not (recipe.reason and options.exact):
             samples = self.record.samples = samples_in(call.tree.tensors(), recipe.layout) or 1
             can = Choices.of(samples, options.micro_batch, options.min_micro_batch, recipe.smallest)
-            can = can._replace(exact=not recipe.reason)
-            if self.place == "forward" and (call.traits.reads_outputs or not recipe.has_loss):
-                # Two passes repeat as much as recomputing does, in more and smaller operations.
-                can = can._replace(split_below=1 / 8 if call.card else 0.51)
+            runs_twice = self.place == "forward" and (
+                call.traits.reads_outputs or not recipe.has_loss
+            )
+            is_light = bool(call.card) and recipe.saved < _LIGHT * len(call.modules)
+            can = can._replace(exact=not recipe.reason, runs_twice=runs_twice, is_light=is_light)
         elif options.micro_batch and recipe.reason != NO_BATCH and self.place == "forward":
             message = f"micro_batch is ignored for {call.name}: it {recipe.reason}."
             self._step.reporter.tell_once(self.record, message)
@@ -279,11 +281,12 @@ class ModelCall:
             other.history.note_spill(None)
         if call.card is not None:
             slack.make_handles(call.card, convolves=call.traits.convolves)
-        if failure.reading.is_corrupt:
-            return f"{call.name} asks for a size that no card has."
         wanted, card = failure.reading.requested or 0, failure.reading.total or 0
         sizes = (max(each.shape[:2], default=1) for each in call.inputs if not each.is_nested)
-        if wanted > _VAST and wanted // max(sizes, default=1) > card + (host.available() or wanted):
+        is_vast = wanted > _VAST and wanted // max(sizes, default=1) > card + (
+            host.available() or wanted
+        )
+        if is_vast or failure.reading.is_corrupt:
             return f"{call.name} asks for more memory than the card and the host have."
         return None
 
@@ -295,6 +298,14 @@ class ModelCall:
         if self._no_offload:
             found.append(f"Saved tensors could not be offloaded: {self._no_offload}.")
         return found
+
+    def shortcut(self, plan: Plan) -> str:
+        """Word an approximate plan that would be much quicker than sending all over the bus."""
+        splits = [each for each in self._plans if not each.exact and not each.offload][:3]
+        if not (splits and plan.exact and plan.offload) or plan.hidden:
+            return ""
+        size, why = splits[-1].largest_piece(self.record.samples or 1), self.record.recipe.reason
+        return f" micro_batch={size} would be quicker, but approximate: {self._call.name} {why}."
 
 
 class LossCall(ModelCall):

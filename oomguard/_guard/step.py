@@ -166,7 +166,7 @@ class Step:
         work = (ModelCall if call.modules else LossCall)(self, call, record, elements)
         plan, result, failure = recover(self, work)
         if plan.name != "whole" or (failure and plan == WHOLE):
-            self.reporter.announce(record, plan, work.place, failure)
+            self.reporter.announce(record, plan, work.place, failure, work.shortcut(plan))
         if call.card is not None and call.has_graph:
             self._fills = call.card, call.traits.convolves
         return plan, result

@@ -70,7 +70,8 @@ class Choices(NamedTuple):
     fewest: int = 1  # pieces, as micro_batch asks
     most: int = 1
     exact: bool = True  # splitting is
-    split_below: float = 1.0  # the share down to which recomputing is quicker than splitting
+    runs_twice: bool = False  # its pieces would, all but the last
+    is_light: bool = False  # a fifth of it would leave the card waiting for Python
     droppable: float = 0.0  # the share that recomputing can spare
     hidden: float = 0.0  # the share that the bus can carry while the card computes
     offload: bool = False
@@ -89,12 +90,14 @@ def ladder(can: Choices) -> Sequence[Plan]:
     last, first = can.most if can.exact else can.fewest, -(-can.samples // can.fewest)
     sizes = (math.ceil(first * _RUNG**rung - 1e-6) for rung in range(8 * first.bit_length()))
     counts = {min(max(-(-can.samples // size), can.fewest), last) for size in sizes}
-    plans, least = [Plan(can.fewest)], max(can.split_below, 1 - can.droppable)
-    if can.fewest == 1 < last:
-        plans += [each for each in _shedding(can, 1) if each.share >= least]
-    plans += [Plan(pieces) for pieces in sorted(counts) if 1 / pieces < plans[-1].share]
-    if plans[-1].pieces < last:
-        plans.append(Plan(last, keep=_below(plans)))
+    plans = [Plan(pieces) for pieces in sorted(counts | {can.fewest})]
+    if can.runs_twice and can.fewest == 1 < last:
+        # Recomputing repeats less than two pieces do, and takes far fewer operations than many.
+        sheds = [each for each in _shedding(can, 1) if each.share >= 1 - can.droppable]
+        few = [e for e in sheds if can.is_light and last > 4 and 1 / 8 <= e.share < 1 / 4]
+        plans = [each for each in plans if not few or not few[-1].share <= each.share < 1 / 4]
+        plans += [each for each in sheds if each.share > 1 / 2] + few
+        plans.sort(key=lambda plan: -plan.share)
     if last == 1 or not can.overflow:  # two more forwards of many pieces cost more than overflow
         plans += [each for each in _shedding(can, last) if each.share < plans[-1].share]
     if can.overflow:  # the batch is cut only if most of its results would spill
@@ -213,7 +216,7 @@ class History:
         for failed in tried[-1:]:
             plans = [each for each in plans if each.share < failed.share]
             if not self.sizes.points:  # with nothing measured, it has shed all that it can
-                plans = [each for each in plans if each.outline != failed.outline]
+                plans = [each for each in plans[:-1] if each.outline != failed.outline] + plans[-1:]
         if not plans:
             return None
         # No guess leads past the plans of one cost, to overflow or to an approximation.

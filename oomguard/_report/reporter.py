@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import _device
 from .._device.sharing import rank
+from .._device.spilling import cap
 from .._errors import ApproximateStepWarning, user_frame
 from .._sizes import format_size
 from .._weak import WeakSet
@@ -113,6 +114,8 @@ class Reporter:
 
     def event(self, kind: Any, message: str, *, log: bool = True, **fields: Any) -> None:
         if kind == "recovered":
+            if news := cap.news():
+                self.event("planned", news)
             self._said.add("recovered")
             self._has_overflowed |= fields["plan"] == "overflow"
             self._tell_ledger()
@@ -121,7 +124,7 @@ class Reporter:
         if self.on_event is not None:
             self.on_event(event)
 
-    def announce(self, record: Any, plan: Any, place: str, failure: Any) -> None:
+    def announce(self, record: Any, plan: Any, place: str, failure: Any, more: str = "") -> None:
         """Tell of a plan that is new, or that follows a failure: what failed, and what now."""
         running, reason = describe(plan, record.samples), f"{record.name} {record.recipe.reason}"
         is_new = plan.outline not in record.announced and not record.history.is_trying
@@ -130,7 +133,7 @@ class Reporter:
             record.room = _device.room(record.devices)
             cause = f"out of memory in {with_line(place)}; " if failure else ""
             verdict = " (exact)." if plan.exact else f". APPROXIMATE: {reason}. {_FORBID}"
-            message = f"{cause}running {running}{verdict}"
+            message = f"{cause}running {running}{verdict}{more}"
             self.tell(record, "recovered" if failure else "planned", message, plan, place, is_new)
         if not plan.exact:
             totals.approximate_steps += self.is_new("approximate")

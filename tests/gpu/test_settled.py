@@ -144,7 +144,7 @@ def settle(training, steps=14):
 def test_a_settled_step_waits_only_to_check_a_repeat(plan, norm, hollow):
     training = Training(norm, (64, 3, 128, 128), runs_once=plan == "offload")
     with refusing(0.5 * training.peak()):
-        assert settle(training) == plan
+        assert settle(training) in (plan, f"{plan}+offload")
         before = softcard and softcard.card.syncs
         with never_waiting() if plan == "offload" else nullcontext():
             for _ in range(3):
@@ -172,7 +172,7 @@ def test_a_repeat_that_differs_is_refused_in_any_step_before_the_optimizer(plan,
             step(1)
         with pytest.raises(OOMGuardError, match="another result"):
             step(3)
-    assert plan in {event.plan for event in events()}
+    assert any(plan in event.plan for event in events())
 
 
 def test_one_pass_never_waits():

@@ -149,14 +149,15 @@ def test_batch_norm_per_piece_is_classic_accumulation_with_one_update_of_the_sta
     assert_same(guarded[2].running_mean, whole[2].running_mean)
 
 
-def test_batch_norm_is_offloaded_before_it_is_split():
+def test_batch_norm_is_offloaded_before_it_is_split_and_the_quicker_way_is_named():
     def make():
         step = ZOO["batch_norm"]()
         return Step(step.modules, lambda: [step.body() for _ in range(2)])
 
     found, expected = squeezed(make, 0.2)
     assert_same(found.outcome, expected.outcome)
-    assert any("offload" in event.plan for event in events()) and all(e.exact for e in events())
+    (told,) = [event.message for event in events() if "offload" in event.plan]
+    assert "micro_batch=32 would be quicker, but approximate" in told
 
 
 def test_batch_norm_is_split_when_no_exact_plan_fits():

@@ -6,7 +6,7 @@ from oomguard._plans.planner import WHOLE, Choices, History, Sizes, ladder
 
 
 def _ladder(samples=64, exact=True, **others):
-    can = Choices.of(samples, None, 1)._replace(exact=exact, split_below=0.51, droppable=0.9)
+    can = Choices.of(samples, None, 1)._replace(exact=exact, runs_twice=True, droppable=0.9)
     return ladder(can._replace(offload=True, **others))
 
 
