@@ -134,7 +134,8 @@ class ModelCall:
             self._step.note_spills(self.place)
             record.recipe = check(call, self._start, self._step.options.batch_dim, old)
             record.checked_at, self._checks = record.steps, self._checks + 1
-            record.history.sizes.add(self.elements, record.recipe.saved)
+            if not record.history.sizes.knows(self.elements):
+                record.history.sizes.add(self.elements, record.recipe.saved)
             fallback.take_spills()  # those of a trial say nothing about the step
         return record.recipe
 
@@ -186,7 +187,7 @@ class ModelCall:
             result = run(call.args, call.kwargs, watch)
         if shedding.whole and record.steps > 1:  # the first also loads its kernels
             record.forward = span.end()
-        record.history.sizes.add(self.elements, shedding.total)
+        record.history.sizes.add(self.elements, shedding.total * (not shedding.is_known))
         if watch is None:  # what it has saved or returned must stand for all results
             outputs = (bytes_in([each]) for each in Tree(result).tensors().values())
             call.traits.largest = max([shedding.largest, *outputs]) / self.elements

@@ -140,7 +140,7 @@ class Sizes:
         return any(known / _NEAR < elements < known * _NEAR for known, _ in self.points)
 
     def add(self, elements: int, size: int) -> None:
-        if size > 0 and not self.knows(elements):
+        if size > 0:
             below = [(n, s) for n, s in self.points if n * _NEAR <= elements and s < size]
             above = [(n, s) for n, s in self.points if n >= elements * _NEAR and s > size]
             self.points = [*below, (elements, size), *above]

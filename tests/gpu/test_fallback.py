@@ -456,3 +456,30 @@ finally:
 )
 def test_under_other_settings_beside_a_thread_that_holds_the_gil_and_up_to_a_clean_exit(setting):
     assert python(BESIDE_A_THREAD, PYTORCH_CUDA_ALLOC_CONF=setting).strip() == f"{[*range(8)]} True"
+
+
+JOB = """
+import subprocess, sys, softcard, torch
+
+def spill():
+    with softcard.capacity(0):
+        return torch.empty(40 * 2**20, dtype=torch.uint8, device="cuda")
+
+if sys.argv[1:] == ["child"]:
+    try:
+        print(len(spill()) > 0)
+    except torch.OutOfMemoryError:
+        print(False)
+else:
+    child = [sys.executable, __file__, "child"]
+    subprocess.run(child)
+    held = spill()
+    subprocess.run(child)
+"""
+
+
+@only_soft
+def test_the_processes_of_a_job_share_one_budget_and_a_dead_one_holds_none(tmp_path):
+    (tmp_path / "job.py").write_text(JOB)
+    code = "import sys, oomguard.cli; oomguard.cli.main(['run', *sys.argv[1:]])"
+    assert python(code, "--host-memory", "64MiB", tmp_path / "job.py").split() == ["True", "False"]

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from cards import TESTS, python
+from sampling import in_turn
 
 pytest.importorskip("build")
 JOB = """
@@ -56,6 +57,7 @@ def test_a_wheel_splits_and_spills_and_so_does_the_clone_that_it_came_from(tmp_p
         assert "spilled: True" in printed and "host memory is active." in printed
 
 
+@in_turn
 def test_without_a_compiler_it_installs_and_splits_and_says_what_is_missing(tmp_path):
     _, installed = install(tmp_path, CC="no-such-compiler", CXX="no-such-compiler")
     # The checkout is on the path too, and would lend its build to an identical source.

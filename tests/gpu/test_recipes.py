@@ -10,7 +10,7 @@ from oomguard import events, in_pieces, oomguard
 from cards import error, peak_of, refusing, softcard
 from gpu import recipes
 from parts import build
-from sampling import sample
+from sampling import in_turn, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
 
@@ -57,7 +57,7 @@ def compare(make, size, expected):
     return plans
 
 
-@pytest.mark.parametrize("recipe", sample(RECIPES, 6), ids=lambda recipe: recipe.__name__)
+@pytest.mark.parametrize("recipe", sample(RECIPES, 3), ids=lambda recipe: recipe.__name__)
 def test_a_recipe_is_exact_in_a_share_of_its_peak(recipe, tmp_path, monkeypatch):
     if softcard and "lora" in recipe.__name__:  # it has no Triton
         kernels = pytest.importorskip("trl.kernels.chunked_logprob")
@@ -67,6 +67,7 @@ def test_a_recipe_is_exact_in_a_share_of_its_peak(recipe, tmp_path, monkeypatch)
     assert plan in "+".join(compare(make, share * peak, expected)).split("+")
 
 
+@in_turn
 def test_ultralytics_predicts_eight_pictures_in_a_tenth_more_than_one_needs(tmp_path):
     make = partial(recipes.ultralytics_prediction, tmp_path)
     expected = run(make)

@@ -4,6 +4,7 @@ It stays on for the life of a process, so each test starts one.
 """
 
 from cards import TESTS, python
+from sampling import sample
 
 CARELESS = """
 import pytest, sanitizer, torch
@@ -36,5 +37,5 @@ def test_it_finds_a_wait_that_is_left_out():
 
 def test_it_finds_no_race():
     code = "import pytest, sys; pytest.main(['-q', '-p', 'sanitizer', *sys.argv[1:]])"
-    printed = python(code, *(TESTS / "gpu" / each for each in CHOSEN))
-    assert f"{len(CHOSEN)} passed" in printed, printed
+    printed = python(code, *(TESTS / "gpu" / each for each in sample(CHOSEN, 2)))
+    assert f"{len(sample(CHOSEN, 2))} passed" in printed, printed

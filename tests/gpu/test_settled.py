@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from oomguard import OOMGuardError, _fallback, events, oomguard
+from oomguard import OOMGuardError, _fallback, events, oomguard, summary
 from oomguard._memory import host
 
 from cards import (
@@ -18,7 +18,9 @@ from cards import (
     error,
     flat,
     group_norm,
+    only_soft,
     peak_of,
+    refusals,
     refusing,
     softcard,
     workspaces,
@@ -173,6 +175,33 @@ def test_a_repeat_that_differs_is_refused_in_any_step_before_the_optimizer(plan,
         with pytest.raises(OOMGuardError, match="another result"):
             step(3)
     assert any(plan in event.plan for event in events())
+
+
+@only_soft
+@pytest.mark.parametrize(("rate", "offloads"), [(22e9, True), (1e6, False)])
+def test_the_bus_chooses_between_offloading_and_recomputing_and_not_the_bits(
+    rate, offloads, monkeypatch
+):
+    monkeypatch.setattr(softcard.card, "pinned_rate", rate)
+    host.bus_rate.cache_clear()
+    training = Training(nn.BatchNorm2d, (16, 3, 64, 64))
+    peak, expected = training.peak(), training.gradients()
+    with refusing(0.7 * peak):
+        for _ in range(4):
+            training.step()
+            torch.cuda.synchronize()
+    host.bus_rate.cache_clear()
+    assert ("offload" in summary().plan) == offloads and torch.equal(training.gradients(), expected)
+
+
+def test_a_new_size_starts_on_a_plan_that_fits(hollow):
+    training, short = Training(nn.BatchNorm2d, (64, 3, 128, 128)), []
+    with refusing(0.5 * training.peak()):
+        for side in (128, 128, 112, 120, 104, 136, 96):
+            before, training.x = refusals(), torch.randn(64, 3, side, side)
+            training.step()
+            short.append(refusals() > before)
+    assert short[0] and not any(short[2:])
 
 
 def test_one_pass_never_waits():

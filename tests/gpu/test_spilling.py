@@ -85,7 +85,7 @@ def test_the_users_own_limit_stands():
         limit = torch.cuda.get_per_process_memory_fraction()
         train(oomguard, steps=1)
         assert torch.cuda.get_per_process_memory_fraction() == limit
-    assert "split" in plans() and not said("holds each forward")
+    assert plans() & {"split", "recompute"} and not said("holds each forward")
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,7 @@ def test_pretrained_distilgpt2_under_oomguard_run_is_split(tmp_path, monkeypatch
     assert error(found["change"], expected["change"]) < 2e-2
 
 
+@in_turn
 def test_yolov5_train_py(tmp_path):
     command = [yolov5_home() / "train.py", *options(make_data(tmp_path / "data"), device=0)]
     command += ["--epochs", 1, "--imgsz", 256 if softcard else 640]

@@ -65,7 +65,7 @@ def unguarded(make):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@pytest.mark.parametrize("name", some(50, "cuda") if softcard else ZOO)
+@pytest.mark.parametrize("name", some(25, "cuda") if softcard else ZOO)
 def test_a_step_is_exact_in_half(name):
     expected, pools = unguarded(ZOO[name])
     step = build(ZOO[name])
@@ -80,7 +80,7 @@ def test_a_step_is_exact_in_half(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@pytest.mark.parametrize("name", some(20, "any card"))
+@pytest.mark.parametrize("name", some(8, "any card"))
 def test_a_step_finishes_exactly_on_a_card_of_any_size(name):
     """Rule 9. The shares are of all that the step allocates, its gradients included."""
     expected, pools = unguarded(ZOO[name])

@@ -192,7 +192,7 @@ def test_the_logger_gets_the_micro_batch_and_the_recoveries():
     rows = [row for row in trainer.logger.rows if "oomguard/recoveries" in row]
     assert [row["step"] for row in rows] == list(range(6))
     assert (rows[0]["oomguard/micro_batch"], rows[0]["oomguard/recoveries"]) == (128, 1)
-    assert 128 < rows[-1]["oomguard/micro_batch"] < 0.4 * 512
+    assert rows[-1]["oomguard/micro_batch"] == 128  # a third of the batch does not fit
     recoveries = [event for event in events() if event.kind == "recovered"]
     assert rows[-1]["oomguard/recoveries"] == len(recoveries) <= card.refusals - refusals
 

@@ -63,7 +63,9 @@ def test_every_cell_is_guarded_until_it_is_unloaded(cell):
     shown, error = cell(same)
     assert error is None and "running 16 samples as" in shown
     assert cell(f"import asyncio\nawait asyncio.sleep(0)\n{same}")[1] is None
-    assert cell("import oomguard; oomguard.summary()")[0].startswith("oomguard: 1 of 1 step needed")
+    assert cell("import oomguard; oomguard.summary()")[0].startswith(
+        "oomguard: 2 of 2 steps needed"
+    )
 
     cell("oomguard.install(host_memory=0)")  # or the host would take what the card cannot
     assert "no_such_method" in cell("typo()")[1]

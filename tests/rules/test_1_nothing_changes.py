@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from oomguard import events, oomguard
+from oomguard import events, oomguard, summary
 
-from harness import measure
+from harness import measure, room
 from parts import Step, assert_same, mlp
 from zoo import ZOO
 from zoo.published import GPT2, _language_model
@@ -118,3 +118,15 @@ def test_a_model_still_fills_the_list_that_it_is_given():
     with oomguard():
         out = Filler(2, 2)(torch.ones(3, 2), found)
     assert len(found) == 1 and found[0] is out
+
+
+def test_a_long_run_of_like_calls_is_counted_and_a_larger_one_is_still_recovered():
+    model, small, large = mlp(), torch.randn(2, 8), torch.randn(4096, 8)
+    with torch.no_grad():
+        expected = model(small), model(large)
+        with oomguard():
+            assert all(torch.equal(model(small), expected[0]) for _ in range(100))
+            assert (summary().steps, events()) == (100, [])
+            with room(2**19):
+                assert_same(model(large), expected[1])
+    assert events()[0].plan == "split"
