@@ -63,9 +63,10 @@ def room(devices: Iterable[torch.device]) -> int | None:
 
 
 def free(devices: Iterable[torch.device]) -> int | None:
-    """Return the bytes that new tensors could take. A card that is nearly full counts alike."""
+    """Return the bytes that new tensors could take. Cards that are nearly full count alike."""
     found = filter(None, (each.memory() for each in holding(devices)))
-    return min((max(e.room - e.allocated, e.room // 20) for e in found), default=None)
+    usable = 1 if is_rehearsing() else 0.9  # a real card's are in fragments
+    return min((int(usable * max(e.room - e.allocated, e.room / 20)) for e in found), default=None)
 
 
 def free_cache(*, collect: bool = False) -> None:

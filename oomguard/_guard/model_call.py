@@ -35,7 +35,7 @@ from .records import Record
 
 _VAST = 2**36  # bytes. A smaller request may yet fit when others have freed theirs.
 _REFUSAL_LASTS = 25  # steps at first, and then twice as long each time
-_LIGHT = 2**25  # bytes saved for each module
+_DEEP, _LIGHT = 100, 2**25  # modules, and bytes saved for each, at which pieces wait for Python
 _OVERLAP = 0.7  # of a forward's time, for which the bus may be busy
 _SEGMENT = 20 * 2**20  # bytes that the allocator takes from the card for a tensor of 1 MiB
 _MUCH = 0.01  # of the weights' size
@@ -87,11 +87,13 @@ class ModelCall:
         if recipe.layout and not (recipe.reason and options.exact):
             samples = self.record.samples = samples_in(call.tree.tensors(), recipe.layout) or 1
             can = Choices.of(samples, options.micro_batch, options.min_micro_batch, recipe.smallest)
-            runs_twice = self.place == "forward" and (
-                call.traits.reads_outputs or not recipe.has_loss
-            )
-            is_light = bool(call.card) and recipe.saved < _LIGHT * len(call.modules)
-            can = can._replace(exact=not recipe.reason, runs_twice=runs_twice, is_light=is_light)
+            can = can._replace(exact=not recipe.reason)
+            runs_twice = call.traits.reads_outputs or not recipe.has_loss
+            # Where nothing spills, a split's backward is surer to fit.
+            if runs_twice and self.place == "forward" and not why_no_spill(call.devices):
+                # Recomputing repeats less than two pieces do, and takes less Python than more.
+                is_light = call.card and len(call.modules) > max(_DEEP, recipe.saved / _LIGHT)
+                can = can._replace(split_below=1 / 8 if is_light else 0.51)
         elif options.micro_batch and recipe.reason != NO_BATCH and self.place == "forward":
             message = f"micro_batch is ignored for {call.name}: it {recipe.reason}."
             self._step.reporter.tell_once(self.record, message)
@@ -117,7 +119,7 @@ class ModelCall:
             return 0.0  # inputs that change their size would pin new memory in each step
         spare = min(fallback.state.limit, host.available() or 0) / 4 / whole
         carried = record.seconds_per_byte and _OVERLAP * record.seconds_per_byte * bus_rate(card)
-        return math.floor(16 * min(carried, spare, 0.5)) / 16
+        return math.floor(16 * min(carried, spare, 1 / 3)) / 16
 
     def _recipe(self) -> Recipe:
         """Return whether and how this call may be split, from memory or by trial."""

@@ -74,6 +74,7 @@ class Step:
     def begin(self) -> None:
         self.phase, self.round, self.waited = Phase.FORWARD, next(_rounds), 0.0
         self.models: dict[Record, Callable[[], nn.Module | None]] = {}
+        self._is_alone = self._is_first = True  # the latest call: with no graph open, and in a step
         self._gradient: Any = None  # a mark of one, as the last backward has left it
         self.reporter.begin_step()
 
@@ -120,10 +121,11 @@ class Step:
         with private.without_function_modes():  # a tensor subclass would see us look
             arguments = Tree((args, kwargs))
             record = record_for(target, weight, arguments)
-            elements, is_measured = self._begin_call(target, weight, record, arguments)
+            elements = self._begin_call(target, weight, record, arguments)
             is_flat = weight is not None and len(arguments.containers) == 3
             is_flat &= all(type(each) is Tensor for each in arguments.tensors().values())
             is_quick = self._expects_whole(record, elements)
+            is_measured = self._measure(record, elements, arguments, is_quick)
             call = None if is_quick else Call(target, args, kwargs, arguments, record.traits, weigh)
         del arguments  # so that a forward that replaces one frees it
         place, inner = ("accumulate", self) if weight is None else ("forward", None)
@@ -171,9 +173,9 @@ class Step:
             self._fills = call.card, call.traits.convolves
         return plan, result
 
-    def _begin_call(self, target: Any, weight: Any, record: Record, arguments: Tree) -> Any:
-        """A model call may begin a step. Return its input's size, and whether it is measured."""
-        inputs, dim = list(arguments.tensors().values()), self.options.batch_dim or 0
+    def _begin_call(self, target: Any, weight: Any, record: Record, arguments: Tree) -> int:
+        """A model call may begin a step: a block can hold a whole loop. Return its input's size."""
+        inputs, dim = arguments.tensors().values(), self.options.batch_dim or 0
         elements, is_closure = max(sum(map(Tensor.numel, inputs)), 1), self.phase in _UPDATING
         is_validating = record in self.models and not self.is_training
         has_updated = self._gradient and self._gradient != self._gradient_mark()
@@ -181,36 +183,38 @@ class Step:
             self.begin()
         self.phase = Phase.CLOSURE if is_closure else self.phase
         record.owner = record.owner if weight is None else weakref.ref(target)
-        record.samples = next(
-            (t.shape[dim] for t in inputs if not t.is_nested and t.dim() > dim), 1
-        )
-        record.latest = (*record.latest[-2:], elements)
+        sizes = (each.shape[dim] for each in inputs if not each.is_nested and each.dim() > dim)
+        record.samples, record.latest = next(sizes, 1), (*record.latest[-2:], elements)
         self.measure_cap(record.devices)
-        is_alone, is_first = not self.open_graphs(), record not in self.models
+        self._is_alone, self._is_first = not self.open_graphs(), record not in self.models
+        remember(self.models, record, record.owner, _MOST_CALLS)
+        _last_called[:] = [weakref.ref(record)]
         if record.round != self.round or not record.has_graph:
             self.count_step(record)
             if (model := record.owner()) is not None:
                 hosting.count_step(self, model, record)
+        return elements
+
+    def _measure(self, record: Record, elements: int, arguments: Tree, is_quick: bool) -> bool:
+        """Take the time and what is held, for the summary and the advice. Say if that was due."""
         pile, needs_help = record.pile, record.history.limits or residents.are_overflowing
-        pile.steps, pile.calls = pile.steps + is_first, pile.calls + 1
-        is_due = pile.steps <= _FIRST_STEPS or not pile.steps % _SELDOM or pile.to_trace
-        is_measured = bool(needs_help or is_due or not record.history.expects_whole(elements))
-        if not self.models:
-            ledger.clock.begin_step(record.card, elements, is_measured)
-        remember(self.models, record, record.owner, _MOST_CALLS)
-        _last_called[:] = [weakref.ref(record)]
-        held = _device.held(record.devices) if is_measured else None
+        pile.steps, pile.calls = pile.steps + self._is_first, pile.calls + 1
+        is_due = pile.steps <= _FIRST_STEPS or not pile.steps % _SELDOM or bool(pile.to_trace)
+        is_due |= bool(needs_help) or not is_quick
+        if self._is_first and len(self.models) == 1:
+            ledger.clock.begin_step(record.card, elements, is_due)
+        held = _device.held(record.devices) if is_due else None
         self.accounts.begin_call(record, elements, held or 0)
+        # A KV cache, which is opaque, grows by design.
         if held is not None and record.owner() is not None and not arguments.opaque():
-            pile.measure(held, inputs, record.devices)  # not with a KV cache, which grows by design
-            if is_first and (news := pile.news_of_growth(record, elements)):
+            pile.measure(held, [*arguments.tensors().values()], record.devices)
+            may_be_costly = needs_help and (self._is_alone or pile.calls > 3)
+            if self._is_first and (news := pile.news_of_growth(record, elements)):
                 self.reporter.event("growing", news, model=record.name)
-            elif (
-                needs_help and (is_alone or pile.calls > 3) and (news := pile.news_of_cost(record))
-            ):
+            elif may_be_costly and (news := pile.news_of_cost(record)):
                 self.reporter.event("planned", news, model=record.name)
         self.between.pile = pile if pile.to_trace else None
-        return elements, is_measured
+        return is_due
 
     def _gradient_mark(self) -> Any:
         """Return what changes when gradients are cleared, which ends a step with no optimizer."""

@@ -127,6 +127,7 @@ class Offload:
     def __init__(self, budget: float | None, expected: float, under_way: float) -> None:
         self._budget, self._expected, self._under_way = budget, expected, under_way
         self.total = self.largest = self._away = self._packs = self._rest = 0
+        self.replayed = 0  # bytes that a recomputed segment will need beside what is fetched
         self.no_room: str | None = None
         self._users: WeakMap[UntypedStorage, list[weakref.ref[Saved]]] = WeakMap()
         self._waiting: list[tuple[int, int, int, int, weakref.ref[UntypedStorage]]] = []
@@ -142,7 +143,8 @@ class Offload:
     def unpack(self, packed: tuple[Saved, int], *, checks: bool = True) -> Tensor:
         saved, place = packed
         tensor = saved.get() if checks else saved.unchecked()
-        room, self._rest = max(_IN_BACKWARD * (self._budget or 0), self._under_way), self._rest - 1
+        room = max(_IN_BACKWARD * (self._budget or 0) - self.replayed, self._under_way / 2)
+        self._rest -= 1
         while self._sent and (-self._sent[0][0] >= place or place - self._away < room):
             if self._rest > 0 and -self._sent[0][0] < place:
                 break

@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 _RUNG = 2 ** (-1 / 8)  # from one share to the next: 8% apart
 _NOTHING = 2**-5  # the share that stands for keeping nothing
-_USABLE = 0.8  # of the free memory. The rest is for temporaries and fragments.
+_USABLE = 0.9  # of the free memory. The rest is for temporaries.
+_TOLERATED = 0.06  # of what is saved: under a small plan, so small a spill costs less than the next
 _FIRST_PATIENCE, _LAST_PATIENCE = 25, 400  # steps before a roomier plan is tried
 _NEAR = 1.2  # sizes closer together than this would give a slope that is mostly noise
 
@@ -70,8 +71,7 @@ class Choices(NamedTuple):
     fewest: int = 1  # pieces, as micro_batch asks
     most: int = 1
     exact: bool = True  # splitting is
-    runs_twice: bool = False  # its pieces would, all but the last
-    is_light: bool = False  # a fifth of it would leave the card waiting for Python
+    split_below: float = 1.0  # the share down to which recomputing is quicker than splitting
     droppable: float = 0.0  # the share that recomputing can spare
     hidden: float = 0.0  # the share that the bus can carry while the card computes
     offload: bool = False
@@ -90,14 +90,12 @@ def ladder(can: Choices) -> Sequence[Plan]:
     last, first = can.most if can.exact else can.fewest, -(-can.samples // can.fewest)
     sizes = (math.ceil(first * _RUNG**rung - 1e-6) for rung in range(8 * first.bit_length()))
     counts = {min(max(-(-can.samples // size), can.fewest), last) for size in sizes}
-    plans = [Plan(pieces) for pieces in sorted(counts | {can.fewest})]
-    if can.runs_twice and can.fewest == 1 < last:
-        # Recomputing repeats less than two pieces do, and takes far fewer operations than many.
-        sheds = [each for each in _shedding(can, 1) if each.share >= 1 - can.droppable]
-        few = [e for e in sheds if can.is_light and last > 4 and 1 / 8 <= e.share < 1 / 4]
-        plans = [each for each in plans if not few or not few[-1].share <= each.share < 1 / 4]
-        plans += [each for each in sheds if each.share > 1 / 2] + few
-        plans.sort(key=lambda plan: -plan.share)
+    plans, least = [Plan(can.fewest)], max(can.split_below, 1 - can.droppable)
+    if can.fewest == 1 < last:
+        plans += [each for each in _shedding(can, 1) if each.share >= least]
+    plans += [Plan(pieces) for pieces in sorted(counts) if 1 / pieces < plans[-1].share]
+    if plans[-1].pieces < last:
+        plans.append(Plan(last, keep=_below(plans)))
     if last == 1 or not can.overflow:  # two more forwards of many pieces cost more than overflow
         plans += [each for each in _shedding(can, last) if each.share < plans[-1].share]
     if can.overflow:  # the batch is cut only if most of its results would spill
@@ -112,9 +110,10 @@ def ladder(can: Choices) -> Sequence[Plan]:
 
 def _shedding(can: Choices, pieces: int) -> list[Plan]:
     """Offload what the bus hides, then recompute, and then offload what that leaves."""
-    least, hidden, found = max(1 - can.droppable, _NOTHING), can.hidden * (pieces == 1), []
+    least, found = max(1 - can.droppable, _NOTHING), []
     rungs = {round(_RUNG**rung, 5) for rung in (range(41) if pieces == 1 else (0, 8, 16, 40))}
     for keep in sorted({*rungs, least} - {1}, reverse=True):
+        hidden = min(can.hidden, keep) * (pieces == 1)  # copies under way need room
         recompute, offload = bool(can.droppable) and keep < 1 - hidden, bool(hidden) or keep < least
         if can.offload or not offload:
             found.append(Plan(pieces, recompute, offload, keep / pieces, hidden=hidden))
@@ -223,7 +222,7 @@ class History:
         alike = [*takewhile(lambda each: _cost(each) == _cost(plans[0]), plans)]
         if tried and not self._note_failure(elements):
             is_known = free and self.sizes.points
-            share = tried[-1].share * (_USABLE if is_known and len(tried) < 4 else 0.5)
+            share = tried[-1].share * (_RUNG ** (2 * len(tried) - 1) if is_known else 0.5)
             if free and is_known:
                 share = min(share, _USABLE * free / self.sizes.estimate(elements))
             plan = next((each for each in alike if each.share <= share), alike[-1])
@@ -278,7 +277,8 @@ class History:
     def _shrink(self, run: Run, size: float) -> bool:
         """Say whether another plan is due for a spill of ``size``, and if so see to it."""
         whole, load = self.sizes.estimate(run.elements), self._load(run)
-        if run.plan.overflow or size <= self._unavoidable * whole:
+        is_small = run.plan.name.startswith("recompute") and run.plan.share < 1 / 4
+        if run.plan.overflow or size <= max(self._unavoidable, _TOLERATED * is_small) * whole:
             return False
         if self._note_failure(run.elements):
             return True

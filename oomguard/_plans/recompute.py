@@ -70,7 +70,8 @@ class Shedding:
             total = int(self.whole) if self.is_known else offload.total + blocks.dropped
             if plan.recompute and blocks.dropped < self.to_drop and total:
                 traits.droppable = round(blocks.dropped / total, 2)
-        self.total, self.replayed, self.largest = total, blocks.finish(), offload.largest
+        self.total, self.largest = total, offload.largest
+        self.replayed = offload.replayed = blocks.finish()
         return result
 
 

@@ -56,14 +56,18 @@ def test_the_extra_work_follows_the_shortage(make, share, most, small_card, eith
     expected, found, x = build(make), build(make), torch.randn(512, 8)
     spare = build(make)
     peak = peak_of(lambda: _train(spare, [x], nullcontext))
-    _train(expected, [x] * 8, nullcontext)
+    # Where memory can be read, the plan is predicted, and a roomier one is tried after 25 steps.
+    steps = 30 if make is batch_norm and small_card is not room else 12
+    _train(expected, [x] * steps, nullcontext)
     plain = _products(lambda: _train(expected, [x], nullcontext))
     with small_card(share * peak):
-        _train(found, [x] * 8)
+        _train(found, [x] * steps)
         recoveries = len(events())
         guarded = _products(lambda: _train(found, [x]))
     assert events()[0].kind == "recovered" and len(events()) == recoveries
-    assert summary().plan == ("recompute" if make is batch_norm or share > 0.5 else "split")
+    is_split = make is not batch_norm and (share == 0.5 or not either_fallback)
+    assert summary().plan == ("split" if is_split else "recompute")
+    most = max(most, 0.5 * is_split)  # of two equal pieces, one runs twice
     if make is batch_norm and share == 0.5 and not either_fallback:
         most = 0.85  # a backward that cannot spill is left room for a whole block's replay
     assert (guarded - plain) / _products(lambda: spare(x)) <= most

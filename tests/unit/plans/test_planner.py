@@ -6,7 +6,7 @@ from oomguard._plans.planner import WHOLE, Choices, History, Sizes, ladder
 
 
 def _ladder(samples=64, exact=True, **others):
-    can = Choices.of(samples, None, 1)._replace(exact=exact, runs_twice=True, droppable=0.9)
+    can = Choices.of(samples, None, 1)._replace(exact=exact, split_below=0.51, droppable=0.9)
     return ladder(can._replace(offload=True, **others))
 
 
@@ -88,10 +88,10 @@ def _simulate(
 @pytest.mark.parametrize("percent", range(15, 100, 6))
 def test_where_memory_can_be_read_only_the_whole_batch_fails(percent, exact):
     history, free = History(), 64 * percent
-    failures, ran = _simulate(history, 20, 0.85 * free, exact=exact, free=free)
+    failures, ran = _simulate(history, 20, 0.92 * free, exact=exact, free=free)
     assert failures == 1 and len(set(ran)) == 1 and ran[0].share > 0.005 * percent
     for free in (20 * percent, 40 * percent, 640 * percent):  # a neighbour comes and goes
-        failures, ran = _simulate(history, 1, 0.85 * free, exact=exact, free=free)
+        failures, ran = _simulate(history, 1, 0.92 * free, exact=exact, free=free)
         assert failures == 0 and ran[0].share > min(0.5 * free / 6400, 0.99)
 
 
@@ -126,7 +126,9 @@ def test_it_predicts_plans_for_sizes_that_it_has_not_seen(seed, exact):
 
     draw, capacity = random.Random(seed), 0.3 * size(6400)
     inputs = [draw.randrange(400, 6400) for _ in range(1000)]
-    failures, ran = _simulate(History(), 1000, capacity, iter(inputs).__next__, exact, size)
+    failures, ran = _simulate(
+        History(), 1000, capacity, iter(inputs).__next__, exact, size, capacity / 0.92
+    )
     used = [
         plan.share * size(elements) / capacity
         for plan, elements in zip(ran, inputs, strict=True)
