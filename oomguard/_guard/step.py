@@ -75,6 +75,7 @@ class Step:
         self.phase, self.round, self.waited = Phase.FORWARD, next(_rounds), 0.0
         self.models: dict[Record, Callable[[], nn.Module | None]] = {}
         self._is_alone = self._is_first = True  # the latest call: with no graph open, and in a step
+        self._turns = 0  # repeated calls in a row that have kept no graph
         self._gradient: Any = None  # a mark of one, as the last backward has left it
         self.reporter.begin_step()
 
@@ -177,7 +178,9 @@ class Step:
         """A model call may begin a step: a block can hold a whole loop. Return its input's size."""
         inputs, dim = arguments.tensors().values(), self.options.batch_dim or 0
         elements, is_closure = max(sum(map(Tensor.numel, inputs)), 1), self.phase in _UPDATING
-        is_validating = record in self.models and not self.is_training
+        self._turns = (self._turns + (record in self.models)) * (not record.has_graph)
+        # A graph that so many calls have followed will get no backward, like one from setting up.
+        is_validating = record in self.models and (not self.is_training or self._turns > 4)
         has_updated = self._gradient and self._gradient != self._gradient_mark()
         if self.phase in (Phase.STEPPED, Phase.NEXT_OPTIMIZER) or is_validating or has_updated:
             self.begin()

@@ -50,7 +50,7 @@ def _products(work):
 
 
 @pytest.mark.parametrize("small_card", [room, lambda size: memory_limit(int(size))])
-@pytest.mark.parametrize(("share", "most"), [(0.85, 0.35), (0.5, 0.7)])
+@pytest.mark.parametrize(("share", "most"), [(0.85, 0.35), (0.5, 0.75)])
 @pytest.mark.parametrize("make", [lambda: mlp(width=16, depth=32), batch_norm])
 def test_the_extra_work_follows_the_shortage(make, share, most, small_card, either_fallback):
     expected, found, x = build(make), build(make), torch.randn(512, 8)

@@ -149,6 +149,15 @@ def test_a_slow_leak_shows_through_noise(leak, every):
     assert not found or (found[0][0] < 2000 and 2**19 < found[0][1] < 2**21)
 
 
+def test_predictions_that_pile_up_after_a_call_that_has_set_the_model_up():
+    model = nn.Linear(8, 512)
+    with memory_limit("2MiB"), oomguard():
+        model(torch.zeros(1, 8))
+        with torch.no_grad():
+            kept = [model(torch.randn(64, 8)) for _ in range(16)]
+    assert len(kept) == 16 and "256.00 KiB a step" in warnings()[0].message
+
+
 def advice():
     return " ".join(event.message for event in events() if event.kind in ("planned", "growing"))
 
