@@ -71,7 +71,7 @@ def _switch_on(pid: int) -> None:
     job, stack = json.loads(os.environ[_VARIABLE]), ExitStack()
     ledger.clear()  # of what a fork has brought along
     budget.share(job["table"])
-    stack.callback(lambda: ledger.close(_print, is_asked_for=job["steps"] and ledger.steps))
+    stack.callback(lambda: ledger.close(_print, is_asked_for=bool(job["steps"] and ledger.steps)))
     if job["limit"]:
         stack.enter_context(limited_from_first_use(job["limit"]))
     block.install_beneath(job["options"])

@@ -54,10 +54,7 @@ def diagnose(reading: Reading, facts: Facts | None = None) -> Diagnosis:
     verdict, known = VERDICTS[name], _known(reading, facts)
     evidence, fixes = ([*_filled(verdict[part], known)] for part in ("evidence", "fixes"))
     if wording and is_foreign and name not in ("corrupt", "maybe_oom"):
-        evidence, fixes = (
-            [],
-            [*FIXES[wording.program or ""]],
-        )  # the table knows all that is known
+        evidence, fixes = [], [*FIXES[wording.program or ""]]  # all that can be known
     sizes = {name: getattr(reading, name) for name in SIZES}
     if listed := [f"{size(value)} {name}" for name, value in sizes.items() if value is not None]:
         evidence.insert(0, f"{', '.join(listed)}.")

@@ -24,9 +24,8 @@ class Growth:
         self._high, self._largest = max(self._high, held), max(self._largest, elements)
         self.size, self._steps = int(held - self._low), step - self._began
         # The largest rise may have come once, as a step's outputs and an averaged model do.
-        self.per_step = (
-            max(self.size - self._jump, 0) // (self._steps - 1) if self._rises > 1 else 0
-        )
+        steady = max(self.size - self._jump, 0)
+        self.per_step = steady // (self._steps - 1) if self._rises > 1 else 0
 
     def is_leak(self, room: int, free: int, early: int = 0) -> bool:
         """With ``early``, say whether it may be one after so many more new highs."""

@@ -22,6 +22,11 @@ _COUNTED = {2**power for power in (0, 1, *range(4, 64, 4))}  # steps
 _MOST_CALLS = 8  # of one model, before a backward
 
 
+def is_due(step: int) -> bool:
+    """Say whether a step that has room is timed, and what it holds is read."""
+    return step <= 32 or not step % 64
+
+
 class Accounts:
     """Follows one thread's forwards up to their backward."""
 

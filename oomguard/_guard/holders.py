@@ -34,29 +34,18 @@ def advise(
     """Return the evidence, which begins with the largest holder, and the fixes in their order."""
     cards, record = accelerators_in_use(), next(reversed(step.models), None)
     devices = record.devices if record else {card.device for card in cards}
-    model, room = (
-        record and record.owner(),
-        _device.room(devices) or reading.allowed or reading.total,
-    )
-    trainer, sizes, wanted = (
-        trainer_in_use(model, unwound),
-        residents.sizes(devices),
-        reading.requested or 0,
-    )
-    fix, trains = partial(advice.fix, trainer), step.is_training
-    trains &= getattr(model, "training", True) or step.phase is not Phase.FORWARD
+    room = _device.room(devices) or reading.allowed or reading.total
+    trainer, wanted = trainer_in_use(record and record.owner(), unwound), reading.requested or 0
+    fix, sizes = partial(advice.fix, trainer), residents.sizes(devices)
     with private.unobserved():
         found = residents.tensors()[WEIGHTS] if record else gc.get_objects()
         weights = [*{id(t): t for t in found if type(t) is nn.Parameter and not t.is_meta}.values()]
         is_wide = 2 * bytes_in(t for t in weights if t.dtype == torch.float32) > bytes_in(weights)
         sizes[WEIGHTS] = max(sizes[WEIGHTS], _device.bytes_on(devices, weights))
-        used = reading.total - reading.free if reading.total and reading.free is not None else 0
-        made = (reading.allocated or used) + _device.on_host() - sum(sizes.values())
+        made = _held_at_the_time(reading) - sum(sizes.values())
         if not record and any(f.f_code.co_name == "_apply" for f, _ in traceback.walk_tb(unwound)):
             sizes[WEIGHTS], wanted = bytes_in(weights), 0  # a model is on its way to the device
-        if trains and (place == "backward" or not sizes[GRADIENTS]):  # not all have been made
-            sizes[GRADIENTS] = bytes_in(each for each in weights if each.requires_grad)
-        sizes[STATE] = max(sizes[STATE], _copies_in_state() * sizes[GRADIENTS])
+        _complete(sizes, weights, step, place)
     pile = Holder(max(made, 0), "tensors from before the step", [fix("before")])
     if record:
         first = max(step.models, key=lambda each: (each.pile.growth.per_step, -each.pile.size))
@@ -91,11 +80,21 @@ def advise(
     return evidence, fixes
 
 
-def _copies_in_state() -> int:
-    """Count the tensors of its size that an optimizer keeps for a weight."""
+def _held_at_the_time(reading: Reading) -> int:
+    used = reading.total - reading.free if reading.total and reading.free is not None else 0
+    return (reading.allocated or used) + _device.on_host()
+
+
+def _complete(sizes: dict[str, int], weights: list[Any], step: "Step", place: str) -> None:
+    """Add the gradients and the optimizer's state that the step had yet to make."""
+    is_in_eval = not any(getattr(each(), "training", True) for each in step.models.values())
+    trains = step.is_training and (not is_in_eval or step.phase is not Phase.FORWARD)
+    if trains and (place == "backward" or not sizes[GRADIENTS]):
+        sizes[GRADIENTS] = bytes_in(each for each in weights if each.requires_grad)
     states = (each for optimizer in residents.optimizers for each in list(optimizer.state.items()))
     matrices = ((w, state) for w, state in states if torch.is_tensor(w) and w.dim() > 1)
-    return max((sum(t.shape == w.shape for t in tensors_in(s)) for w, s in matrices), default=0)
+    copies = max((sum(t.shape == w.shape for t in tensors_in(s)) for w, s in matrices), default=0)
+    sizes[STATE] = max(sizes[STATE], copies * sizes[GRADIENTS])
 
 
 def _activations(step: "Step", place: str, size: int, fix: Any, could_mix: bool) -> Holder:
@@ -105,11 +104,11 @@ def _activations(step: "Step", place: str, size: int, fix: Any, could_mix: bool)
     was_split = is_forward and recipe.layout and not (recipe.reason and step.options.exact)
     is_held_back = was_split and step.options.min_micro_batch > 1
     one_is_too_many = (was_split or recipe.reason == NO_ROOM) and not is_held_back
+    batch = "batch" if step.is_training else "batch, no graph"
     applies = {
         "no_grad": step.is_training and not getattr(record.owner(), "training", True),
         "min_micro_batch": is_held_back,
-        "batch" + ", no graph" * (not step.is_training): record.samples != 1
-        and not one_is_too_many,
+        batch: record.samples != 1 and not one_is_too_many,
         "samples": True,
         "mixed": could_mix and not record.is_mixed,
     }

@@ -4,7 +4,7 @@ import gc
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -70,63 +70,41 @@ class Pile:
 
     def news_of_cost(self, record: Any) -> str | None:
         """Take a call that needs help. Word, once, a pile that is much of the reason."""
-        if (
-            self._costly_calls >= 2
-            or self._is_told
-            or self.growth.per_step
-            or self.size < self._most * _COSTLY
-        ):
+        is_settled = self._costly_calls >= 2 or self._is_told or self.growth.per_step
+        if is_settled or self.size < _COSTLY * self._most:
             return None
         least = _COSTLY * (_device.room(record.devices) or 2**62)
         self._costly_calls += self.size > least
         if self._costly_calls < 2 or (found := self.holder(record)).size < least:
             return None
-        held = (
-            f"{format_size(found.size)} of the device goes to {found.name}, which slows each step."
-        )
+        held = f"{format_size(found.size)} goes to {found.name}, which slows each step."
         return " ".join(filter(None, (held, found.note, found.fixes[0])))
 
     def holder(self, record: Any, unwound: Any = None, *, is_growing: bool = False) -> Holder:
         """Look at every tensor that there is, and name what most of the pile is made of."""
         devices, model, rate = record.devices, record.owner(), self.growth.per_step
-        most = (self.growth.size if is_growing else self.size) / 2
+        size, most = self.size, (self.growth.size if is_growing else self.size) / 2
+        known = residents.tensors()
+        others, stale = _beside(known, gc.get_objects()), _beside(known, _locals_of_last_error())
         with private.unobserved():
-            known = residents.tensors()
-            resting = {private.storage_id(each) for kind in known.values() for each in kind}
             shapes = {each.shape for each in known[WEIGHTS] if each.dim() > 1}
-            others, stale = (
-                [
-                    each
-                    for each in found
-                    if is_plain(each) and private.storage_id(each) not in resting
-                ]
-                for found in (tensors_among(gc.get_objects()), _locals_of_last_error())
-            )
-            copies = _device.bytes_on(devices, (t for t in others if t.shape in shapes))
-        change, name, note = "before", "tensors from before the step", ""
+            copies = _device.bytes_on(devices, (each for each in others if each.shape in shapes))
         if _device.bytes_on(devices, stale) + saved_bytes(stale, ()) > most:
-            change, name = "traceback", "the last error's traceback"
+            change, name, note = "traceback", "the last error's traceback", ""
         elif (self.calls > 1 or rate) and saved_bytes(others, ()) > most:
             change = "graphs" if getattr(model, "training", True) else "no_grad"
-            name, note = (
-                "the graphs of earlier calls",
-                f"They are made at {user_frame(unwound)[1]}.",
-            )
+            name = "the graphs of earlier calls"
+            note = f"They are made at {user_frame(unwound)[1]}."
         elif rate and self.growth.size > most:
-            change, name = (
-                "leak" if record.has_graph else "leak, no graph",
-                "what earlier steps left",
-            )
-            note = (
-                f"Memory held between steps grew by {format_size(rate)} a step. {self._made_at()}"
-            )
+            change = "leak" if record.has_graph else "leak, no graph"
+            name = "what earlier steps left"
+            note = f"What steps leave grew by {format_size(rate)} a step. {self._made_at()}"
         elif copies > most:
             change, name = "copies", "a second copy of the weights"
             note = f"It may be what was loaded at {loaded.line}." if loaded.line else ""
-        # Libraries' workspaces are part of the pile too, and are nobody's tensors.
-        size = min(
-            self.size, _device.bytes_on(devices, others) if change == "before" else self.size
-        )
+        else:  # libraries' workspaces are part of the pile too, and are nobody's tensors
+            change, name, note = "before", "tensors from before the step", ""
+            size = min(size, _device.bytes_on(devices, others))
         return Holder(size, name, [fix(trainer_in_use(model, unwound), change)], note.strip())
 
     def _made_at(self) -> str:
@@ -152,12 +130,16 @@ class Pile:
             self.line = self.line or user_frame()[1] * bool(self.growth.per_step)
 
 
-def tensors_among(values: Any) -> Iterator[Tensor]:
-    return (each for each in values if issubclass(type(each), Tensor))
+def _beside(known: dict[str, list[Tensor]], values: Iterable[Any]) -> list[Tensor]:
+    """Return the tensors among ``values`` that share no storage with the ``known`` ones."""
+    with private.unobserved():
+        storages = {private.storage_id(each) for kind in known.values() for each in kind}
+        found = (each for each in values if issubclass(type(each), Tensor) and is_plain(each))
+        return [each for each in found if private.storage_id(each) not in storages]
 
 
-def _locals_of_last_error() -> Iterator[Tensor]:
+def _locals_of_last_error() -> Iterator[Any]:
     """Reading ``f_locals`` would leave a copy of them on the frame, which nothing clears."""
     for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None)):
         for value in gc.get_referents(frame):
-            yield from tensors_among(value if type(value) in (list, tuple) else [value])
+            yield from value if type(value) in (list, tuple) else [value]

@@ -110,14 +110,13 @@ class ModelCall:
     def _hidden_share(self) -> float:
         """Return how much of what it saves could cross the bus while its forward computes."""
         card, record = self._call.card, self.record
-        whole, took = record.history.sizes.estimate(self.elements), record.forward.seconds()
-        if took:
-            record.seconds_per_byte = min(
-                record.seconds_per_byte or math.inf, took / record.forward.size
-            )
+        if took := record.forward.seconds():
+            latest = took / record.forward.size
+            record.seconds_per_byte = min(record.seconds_per_byte or latest, latest)
         if card is None or not fallback.covers(card.device) or len(set(record.latest)) > 1:
             return 0.0  # inputs that change their size would pin new memory in each step
-        spare = min(fallback.state.limit, host.available() or 0) / 4 / whole
+        spare = min(fallback.state.limit, host.available() or 0) / 4
+        spare /= record.history.sizes.estimate(self.elements)
         carried = record.seconds_per_byte and _OVERLAP * record.seconds_per_byte * bus_rate(card)
         return math.floor(16 * min(carried, spare, 1 / 3)) / 16
 
@@ -159,14 +158,10 @@ class ModelCall:
         shedding = Shedding(call, plan, replays := Replays(call), whole / plan.pieces)
         shedding.is_known = history.is_proven and history.sizes.knows(self.elements)
         run = partial(shedding.run, forward) if plan.recompute or plan.offload else forward
+        is_new = may_fail and (history.is_trying or not history.is_proven)
+        can_spill = not why_no_spill(call.devices)
         # Where nothing spills, a new plan must show that operators' scratch space fits too.
-        is_new, can_spill = (
-            history.is_trying or not history.is_proven,
-            not why_no_spill(call.devices),
-        )
-        reserve = (
-            self._reserve() if may_fail and is_new and plan.recompute and not can_spill else []
-        )
+        reserve = self._reserve() if is_new and plan.recompute and not can_spill else []
         try:
             with eagerly():
                 if plan.pieces > 1:
@@ -178,8 +173,8 @@ class ModelCall:
             self._no_offload = shedding.no_room or ""
         if call.has_graph and (plan.recompute or plan.pieces > 1):
             replays.expect_backward(self._start.uncopied)
-        if may_fail and largest and call.has_graph and not plan.overflow and is_new >= can_spill:
-            self._leave_room_for_backward(plan, 2 * largest, shedding.replayed, can_spill)
+        if (is_new if can_spill else may_fail) and largest and call.has_graph and not plan.overflow:
+            self._leave_room_for_backward(plan, 2 * largest, shedding.replayed)
         return result
 
     def _shed(self, run: Any, shedding: Shedding) -> tuple[Any, int]:
@@ -247,11 +242,10 @@ class ModelCall:
         has_finer = any(each.exact and each.share < plan.share for each in self._plans)
         return 2 * (has_finer and _device.room(self._call.devices) or 0) or fallback.ANY
 
-    def _leave_room_for_backward(
-        self, plan: Plan, size: int, replayed: int, can_spill: bool
-    ) -> None:
+    def _leave_room_for_backward(self, plan: Plan, size: int, replayed: int) -> None:
         """Allocate for a moment what backward will need, while another plan could take over."""
         call, history = self._call, self.record.history
+        can_spill = not why_no_spill(call.devices)
         gradients = [w.nbytes for w in call.weights.trainable if w.is_leaf and w.grad is None]
         # What backward frees makes room for the rest, except in the pieces after the first.
         load = plan.share * history.sizes.estimate(self.elements)
@@ -286,10 +280,8 @@ class ModelCall:
             slack.make_handles(call.card, convolves=call.traits.convolves)
         wanted, card = failure.reading.requested or 0, failure.reading.total or 0
         sizes = (max(each.shape[:2], default=1) for each in call.inputs if not each.is_nested)
-        is_vast = wanted > _VAST and wanted // max(sizes, default=1) > card + (
-            host.available() or wanted
-        )
-        if is_vast or failure.reading.is_corrupt:
+        per_sample = wanted // max(sizes, default=1) if wanted > _VAST else 0
+        if per_sample > card + (host.available() or wanted) or failure.reading.is_corrupt:
             return f"{call.name} asks for more memory than the card and the host have."
         return None
 

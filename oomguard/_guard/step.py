@@ -34,7 +34,7 @@ from .._report.summary import ledger
 from .._sizes import format_size
 from .._tree import Tree, remember
 from . import hosting
-from .accounts import Accounts
+from .accounts import Accounts, is_due
 from .between import Between
 from .failure import explain_denial, explaining
 from .model_call import LossCall, ModelCall
@@ -45,7 +45,6 @@ from .signals import interruptibly
 # Their forward talks to other devices and then calls the model, which is what we catch.
 _WRAPPERS = frozenset({"DistributedDataParallel", "DataParallel", "_FabricModule"})
 _MOST_CALLS = 256
-_FIRST_STEPS, _SELDOM = 32, 64  # with room, these steps are measured, and then one in so many
 _rounds = itertools.count()  # a round ends with each backward
 _announced: set[Hashable] = set()  # like a record's, while no model is alive to have one
 _last_called: list[weakref.ref[Record]] = []  # it speaks for a step that has made no call yet
@@ -69,7 +68,7 @@ class Step:
 
     def use(self, options: Options) -> None:
         self.options, self.reporter.on_event = options, options.on_event
-        self._repeat: Any = None  # the latest call's record, `_signature` and largest input
+        self._repeat: Any = None  # the latest call's record and `_signature`, if it had room
 
     def begin(self) -> None:
         self.phase, self.round, self.waited = Phase.FORWARD, next(_rounds), 0.0
@@ -82,15 +81,8 @@ class Step:
     # 1. The forward
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._repeat and self._repeat[0].owner() is module:
-            (record, known, most), (kind, size) = self._repeat, _signature(module, args, kwargs)
-            if (
-                kind == known
-                and size <= most
-                and not private.is_transforming()
-                and (record.pile.steps + 1) % _SELDOM
-            ):
-                return self._call_again(record, module, args, kwargs)
+        if self._repeat and self._is_repeat(module, args, kwargs):
+            return self._call_again(self._repeat[0], module, args, kwargs)
         # Losses and metrics have no weights, and are just operations.
         weight = None if _is_wrapper(module) else first_weight(module)
         if weight is None or self.stands_aside:
@@ -99,6 +91,13 @@ class Step:
             with intercept.handling(None):
                 return intercept.call_plainly(module, args, kwargs)
         return self.call(module, weight, args, kwargs)
+
+    def _is_repeat(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
+        record, known = self._repeat
+        if record.owner() is not module or is_due(record.pile.steps + 1):
+            return False
+        kind, size = _signature(module, args, kwargs)
+        return kind == known and size <= record.history.fitted and not private.is_transforming()
 
     def _call_again(self, record: Record, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Nothing has happened since a like call that had room, so there is nothing to note."""
@@ -123,10 +122,10 @@ class Step:
             arguments = Tree((args, kwargs))
             record = record_for(target, weight, arguments)
             elements = self._begin_call(target, weight, record, arguments)
-            is_flat = weight is not None and len(arguments.containers) == 3
-            is_flat &= all(type(each) is Tensor for each in arguments.tensors().values())
             is_quick = self._expects_whole(record, elements)
             is_measured = self._measure(record, elements, arguments, is_quick)
+            is_idle = not (is_measured or event_log.is_on() or driver_spills())
+            may_repeat = is_idle and weight is not None and _is_flat(arguments)
             call = None if is_quick else Call(target, args, kwargs, arguments, record.traits, weigh)
         del arguments  # so that a forward that replaces one frees it
         place, inner = ("accumulate", self) if weight is None else ("forward", None)
@@ -143,12 +142,8 @@ class Step:
                 with private.without_function_modes():
                     self.accounts.end_call(record, plan, elements, result)
             self.reporter.ran(plan, record, training=self.is_training)
-            if (
-                call is None
-                and is_flat
-                and not (is_measured or event_log.is_on() or driver_spills())
-            ):
-                self._repeat = record, _signature(target, args, kwargs)[0], record.history.fitted
+            if may_repeat:
+                self._repeat = record, _signature(target, args, kwargs)[0]
         finally:
             self.between.update()
         return result
@@ -202,11 +197,10 @@ class Step:
         """Take the time and what is held, for the summary and the advice. Say if that was due."""
         pile, needs_help = record.pile, record.history.limits or residents.are_overflowing
         pile.steps, pile.calls = pile.steps + self._is_first, pile.calls + 1
-        is_due = pile.steps <= _FIRST_STEPS or not pile.steps % _SELDOM or bool(pile.to_trace)
-        is_due |= bool(needs_help) or not is_quick
+        is_wanted = bool(is_due(pile.steps) or pile.to_trace or needs_help or not is_quick)
         if self._is_first and len(self.models) == 1:
-            ledger.clock.begin_step(record.card, elements, is_due)
-        held = _device.held(record.devices) if is_due else None
+            ledger.clock.begin_step(record.card, elements, is_wanted)
+        held = _device.held(record.devices) if is_wanted else None
         self.accounts.begin_call(record, elements, held or 0)
         # A KV cache, which is opaque, grows by design.
         if held is not None and record.owner() is not None and not arguments.opaque():
@@ -217,7 +211,7 @@ class Step:
             elif may_be_costly and (news := pile.news_of_cost(record)):
                 self.reporter.event("planned", news, model=record.name)
         self.between.pile = pile if pile.to_trace else None
-        return is_due
+        return is_wanted
 
     def _gradient_mark(self) -> Any:
         """Return what changes when gradients are cleared, which ends a step with no optimizer."""
@@ -328,6 +322,12 @@ def _signature(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, int]:
     given = *args, *kwargs.values()
     kind = module.training, torch.is_grad_enabled(), fallback.state.spills
     return (kind, *map(type, given)), sum([each.numel() for each in given if type(each) is Tensor])
+
+
+def _is_flat(arguments: Tree) -> bool:
+    """Say whether `_signature` sees all of its tensors."""
+    kinds = set(map(type, arguments.tensors().values()))
+    return len(arguments.containers) == 3 and kinds <= {Tensor}  # the args, the kwargs, and both
 
 
 def _is_wrapper(module: nn.Module) -> bool:

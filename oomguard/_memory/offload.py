@@ -45,12 +45,12 @@ def is_activation(tensor: Tensor) -> bool:
 def walk(roots: Iterable[Tensor]) -> Iterator[Node]:
     """Yield each node of the graph behind ``roots`` once."""
     pending = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn is not None))
-    seen = {None, *pending}
+    seen = set(pending)
     while pending:
         yield (node := pending.pop())
         try:
             for parent, _ in node.next_functions:
-                if parent not in seen:
+                if parent is not None and parent not in seen:
                     seen.add(parent)
                     pending.append(parent)
         except RuntimeError:  # a custom Function's node can outlive its graph

@@ -29,9 +29,7 @@ class Traits:
     convolves: bool = False  # with cuDNN, whose engine depends on the free memory
     droppable: float = 1.0  # the share of what it saves that recomputing can spare
     unsafe_blocks: set[int] = field(default_factory=set)  # by id
-    layers: dict[int, int] = field(
-        default_factory=dict
-    )  # in each block, and under 1 of which model
+    layers: tuple[int, dict[int, int]] = (0, {})  # of which modules, and those in each block
     largest: float = 0.0  # bytes in one result, for each element of the input
     keeps_much: bool = False  # it replaces large tensors, which a snapshot would keep alive
     reads_outputs: bool = False  # a gradient has come in elsewhere than at the model's own loss

@@ -38,10 +38,9 @@ class Shedding:
 
     def __init__(self, call: Call, plan: Plan, replays: Replays, whole: float) -> None:
         self.plan, self.replays, self.whole = plan, replays, whole
-        if plan.recompute and call.traits.layers.get(1) != (
-            key := hash(tuple(map(id, call.modules)))
-        ):
-            call.traits.layers = _layers_by_block(call.modules) | {1: key}
+        key = hash(tuple(map(id, call.modules)))
+        if plan.recompute and call.traits.layers[0] != key:
+            call.traits.layers = key, _layers_by_block(call.modules)
         self.room = _device.room(call.devices) or 0
         self.to_drop = (1 - plan.kept - plan.hidden) * whole if whole else math.inf  # bytes
         self.total = self.replayed = self.largest = 0  # bytes, as last measured
@@ -138,11 +137,8 @@ class _Blocks:
     """Handles the module calls inside one forward, until enough bytes have been dropped."""
 
     def __init__(self, shedding: Shedding, offload: Offload, watch: Watch) -> None:
-        self._layers, self._replays, self._offload = (
-            shedding.replays.traits.layers,
-            shedding.replays,
-            offload,
-        )
+        self._replays, self._offload = shedding.replays, offload
+        self._layers = self._replays.traits.layers[1]
         self._watch, self._unsafe = watch, shedding.replays.traits.unsafe_blocks
         self._wanted = shedding.to_drop
         longest = shedding.room * 0.4 or max(shedding.plan.kept, _SHORTEST) * shedding.whole

@@ -166,6 +166,6 @@ def _site(known: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Has
         return None
     if not known.takes_dims:
         return id(frame.f_code), frame.f_lineno, known
-    named = *args[1:], kwargs.get("dim")
+    named: Any = *args[1:], kwargs.get("dim")
     dims = [d for each in named for d in (each if type(each) in (tuple, list) else [each])]
     return id(frame.f_code), frame.f_lineno, known, *(d for d in dims if type(d) is int and d < 2)

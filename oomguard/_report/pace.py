@@ -14,7 +14,7 @@ class Span:
     """The time from now to `end`, for work of some ``size``."""
 
     def __init__(self, card: Any, size: float = 1) -> None:
-        self._now = card.mark if card and card.device.type == "cuda" else time.perf_counter
+        self._now: Any = card.mark if card and card.device.type == "cuda" else time.perf_counter
         self.size, self._began = size, self._now()
         self._ended: Any = None
 
@@ -27,10 +27,10 @@ class Span:
         if isinstance(self._ended, float):
             return float(self._ended - self._began)
         with suppress(RuntimeError):  # the context may be lost
-            if self._began and self._ended and (wait or self._ended.query()):
-                self._ended.synchronize() if wait else None
-                return float(self._began.elapsed_time(self._ended) / 1000)
-            return None if self._began and self._ended else 0.0
+            if self._began and self._ended:
+                if wait:
+                    self._ended.synchronize()
+                return self._began.elapsed_time(self._ended) / 1000 if self._ended.query() else None
         return 0.0
 
 

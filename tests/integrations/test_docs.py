@@ -1,6 +1,6 @@
 """The manual's snippets run, its links lead somewhere, and its tables match the code."""
 
-import dataclasses
+import inspect
 import os
 import re
 import shlex
@@ -10,11 +10,10 @@ from pathlib import Path
 from shutil import copytree
 
 import pytest
+import torch
 from unit.test_imports import LAYERS
 
-from oomguard._options import Options
-from oomguard._report.events import Event
-from oomguard._report.summary import Summary
+import oomguard
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -85,13 +84,17 @@ def test_a_page_is_ascii_and_its_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
-@pytest.mark.parametrize(
-    ("heading", "kind"), [("Options", Options), ("Events", Event), ("The summary", Summary)]
-)
-def test_the_reference_lists_every_field(heading, kind):
+@pytest.mark.parametrize("heading", ["Options", "Events", "The summary"])
+def test_the_reference_lists_every_field(heading):
+    with oomguard.oomguard(micro_batch=1):
+        torch.nn.Linear(2, 2)(torch.ones(4, 2))
+    names = {
+        "Options": inspect.signature(oomguard.oomguard).parameters,
+        "Events": vars(oomguard.events()[0]),
+        "The summary": vars(oomguard.summary()),
+    }
     cells = re.findall(r"^\| (`.*?) \|", section("reference.md", heading), re.MULTILINE)
-    listed = re.findall(r"\w+", " ".join(cells))
-    assert sorted(listed) == sorted(field.name for field in dataclasses.fields(kind))
+    assert sorted(re.findall(r"\w+", " ".join(cells))) == sorted(names[heading])
 
 
 def test_the_diagram_shows_the_layers_in_their_order():
