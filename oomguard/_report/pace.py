@@ -15,8 +15,9 @@ class Span:
 
     def __init__(self, card: Any, size: float = 1) -> None:
         self._now: Any = card.mark if card and card.device.type == "cuda" else time.perf_counter
-        self.size, self._began = size, self._now()
+        self._began: Any = self._now()
         self._ended: Any = None
+        self.size = size
 
     def end(self) -> "Span":
         self._ended = self._now()
