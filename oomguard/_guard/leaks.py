@@ -89,8 +89,9 @@ class Pile:
         with private.unobserved():
             shapes = {each.shape for each in known[WEIGHTS] if each.dim() > 1}
             copies = _device.bytes_on(devices, (each for each in others if each.shape in shapes))
-        if _device.bytes_on(devices, stale) + saved_bytes(stale, ()) > most:
+        if (in_frames := _device.bytes_on(devices, stale) + saved_bytes(stale, ())) > most:
             change, name, note = "traceback", "the last error's traceback", ""
+            size = max(size, in_frames)  # the error may have come since the pile was measured
         elif (self.calls > 1 or rate) and saved_bytes(others, ()) > most:
             change = "graphs" if getattr(model, "training", True) else "no_grad"
             name = "the graphs of earlier calls"

@@ -129,7 +129,7 @@ class Offload:
         self.total = self.largest = self._away = self._packs = self._rest = 0
         self.replayed = 0  # bytes that a recomputed segment will need beside what is fetched
         self.no_room: str | None = None
-        self._users: WeakMap[UntypedStorage, list[weakref.ref[Saved]]] = WeakMap()
+        self.users: WeakMap[UntypedStorage, list[weakref.ref[Saved]]] = WeakMap()
         self._waiting: list[tuple[int, int, int, int, weakref.ref[UntypedStorage]]] = []
         self._sent: list[tuple[int, int, weakref.ref[_Sent]]] = []  # a heap, the latest on top
 
@@ -156,8 +156,8 @@ class Offload:
 
     def _add(self, storage: UntypedStorage, saved: Saved) -> None:
         self._packs += 1
-        if (users := self._users.get(storage)) is None:
-            users, size = self._users.setdefault(storage, []), len(storage)
+        if (users := self.users.get(storage)) is None:
+            users, size = self.users.setdefault(storage, []), len(storage)
             self.total, self.largest = self.total + size, max(self.largest, size)
             least = _SMALLEST if storage.device.type == "cpu" else _SMALLEST_ON_A_CARD
             if self._budget is not None and size >= max(least, self._budget / 1000):
@@ -187,7 +187,7 @@ class Offload:
     def _send(self, storage: UntypedStorage, place: int, stream: int) -> bool:
         """Return False if the forward still uses it."""
         private.revive(storage)
-        users = [saved for each in self._users[storage] if (saved := each())]
+        users = [saved for each in self.users[storage] if (saved := each())]
         if private.tensors_on(storage) > len(users):
             return False
         if users and not fallback.holds(storage):

@@ -237,6 +237,10 @@ class History:
         plans = [each for each in plans if each.exact >= limit.plan.exact] or plans
         share = max(self.share(elements, free), min(alike[-1].share, limit.plan.share))
         roomier = sum(each.share > share for each in plans[:-1])
+        if roomier and self.is_proven and (last := self._last) and last.plan == plans[roomier - 1]:
+            # A little less free memory is no reason for a far smaller plan.
+            is_near = share**2 > last.plan.share * plans[roomier].share
+            roomier -= is_near and elements <= last.elements
         self.is_trying = bool(roomier) and not tried and self._waited >= self._patience
         return plans[roomier - self.is_trying]
 
@@ -300,7 +304,7 @@ class History:
 
     def forget(self) -> None:
         """What was in the way has gone."""
-        self.limits, self._spill, self._unavoidable = {}, None, 0.0
+        self.limits, self._running, self._spill, self._unavoidable = {}, None, None, 0.0
 
 
 def _cost(plan: Plan) -> tuple[bool, ...]:

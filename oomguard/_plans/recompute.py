@@ -66,7 +66,8 @@ class Shedding:
         finally:
             finish_copies()
             self.no_room = offload.no_room
-            total = int(self.whole) if self.is_known else offload.total + blocks.dropped
+            twice = sum(len(each) for each in blocks.counted if each in offload.users)
+            total = int(self.whole) if self.is_known else offload.total + blocks.dropped - twice
             if plan.recompute and blocks.dropped < self.to_drop and total:
                 traits.droppable = round(blocks.dropped / total, 2)
         self.total, self.largest = total, offload.largest
@@ -143,9 +144,11 @@ class _Blocks:
         self._wanted = shedding.to_drop
         longest = shedding.room * 0.4 or max(shedding.plan.kept, _SHORTEST) * shedding.whole
         self._longest = longest or math.inf  # bytes in one replay
+        # Shorter segments store more inputs, which pays only if those can leave the card.
+        self._longest_chain = self._longest if shedding.plan.offload else math.inf
         self.dropped = self._layers_so_far = 0
         self._segments: list[weakref.ref[_Segment]] = []
-        self._counted: WeakSet[Any] = WeakSet()  # storages
+        self.counted: WeakSet[Any] = WeakSet()  # storages that were dropped
         self._last: tuple[_Segment, weakref.ref[Tensor], int] | None = None  # and its version
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -208,7 +211,7 @@ class _Blocks:
         """
         if self._last and (last := self._last[1]()) is not None:
             per_layer, (segment, _, version) = self.dropped / self._layers_so_far, self._last
-            best = min(math.sqrt(per_layer * self._layers[0] * last.nbytes), self._longest)
+            best = min(math.sqrt(per_layer * self._layers[0] * last.nbytes), self._longest_chain)
             has_room = segment.size + per_layer * self._layers[id(module)] <= 1.25 * best
             chained = [path for path, each in given.items() if each is last]
             if chained and has_room and private.version(last) == version:
@@ -221,8 +224,8 @@ class _Blocks:
         inputs, size = set(map(private.storage_id, stored.values())), 0
         for path, tensor in stored.items():
             link.stored[path] = self._offload.pack(tensor), tensor.requires_grad
-            if is_activation(tensor) and tensor.untyped_storage() in self._counted:
-                self._counted.discard(tensor.untyped_storage())  # the block before had dropped it
+            if is_activation(tensor) and tensor.untyped_storage() in self.counted:
+                self.counted.discard(tensor.untyped_storage())  # the block before had dropped it
                 self.dropped -= len(tensor.untyped_storage())
         for slot in slots:
             tensor = slot.packed[0].unchecked()
@@ -230,8 +233,8 @@ class _Blocks:
                 slot.packed = self._offload.pack(tensor)
             elif is_activation(tensor) and not slot.packed[0].is_edited:
                 slot.packed, storage = None, tensor.untyped_storage()
-                size += len(storage) * (storage not in self._counted)
-                self._counted.add(storage)
+                size += len(storage) * (storage not in self.counted)
+                self.counted.add(storage)
             link.slots.append(None if slot.packed else weakref.ref(slot))
         segment.links.append(link)
         segment.size, self.dropped = segment.size + size, self.dropped + size

@@ -84,7 +84,7 @@ class Reporter:
         """Sum up the step by its first plan, unless a later one needed more, or had more to do."""
         devices, is_helped = record.devices, plan.name != "whole"
         need = is_helped + (not plan.exact), (record.samples or 0) * is_helped
-        if need > self._need:
+        if need > self._need or (need == self._need and self._pace is record.pace):
             self._need, self._pace = need, record.pace
             self.summary |= {"training": training, **fields_of(plan, record.samples)}
         self._tell_ledger()

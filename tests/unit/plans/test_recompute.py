@@ -52,7 +52,7 @@ def _convolutions():
 def test_only_what_is_needed_runs_again(share, most, either_fallback):
     expected, step = measure(_convolutions), build(_convolutions)
     with room(expected.room(share)), oomguard():
-        for _ in range(8):
+        for _ in range(48):  # after a spill, roomier plans are tried from step 25 on
             step.modules[0].zero_grad()
             with Operations() as seen:
                 step.body()
