@@ -44,6 +44,8 @@ def clear_the_card(step: "Step", call: Call, record: Record) -> None:
     if call.card is not None and (residents.is_cramped or not record.working_room):
         wanted = _MOST_ROOM if call.has_graph else 2 * record.working_room or _LEAST_ROOM
         record.working_room = min(wanted, _MOST_ROOM)
+        if not call.has_graph:
+            residents.swap_for_first_weights(call.card)
         residents.clear(call.card, (STATE, GRADIENTS, WEIGHTS), record.working_room)
         step.measure_cap(call.devices)
         slack.make_handles(call.card, convolves=call.traits.convolves)

@@ -6,9 +6,11 @@ other order. A moved tensor has a new address, so none is moved whose address ma
 
 import gc
 import sys
+from bisect import bisect_left
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate, filterfalse
 from typing import Any
 
 import torch
@@ -30,7 +32,8 @@ STATE, GRADIENTS, WEIGHTS = "optimizer state", "gradients", "weights"
 KINDS = WEIGHTS, GRADIENTS, STATE
 _FIRST_PATIENCE, _LAST_PATIENCE = 4, 512  # steps without a shortage before anything comes back
 _SPARE = 0.1  # of the card, which coming back leaves free
-_WORTH_MOVING = 0.03
+_WORTH_MOVING, _MOST_SWAPPED = 0.03, 0.5  # of the card
+_LARGE = 2**18  # bytes
 
 
 class Residents:
@@ -65,7 +68,7 @@ class Residents:
             return list(dict.fromkeys(each.untyped_storage() for each in found))
 
     def tensors(self) -> dict[str, list[Tensor]]:
-        modules = [module for each in self.models for module in private.modules_of(each)]
+        modules = [module for each in self.models for module in nn.Module.modules(each)]
         tables = filter(None, (*map(private.parameters, modules), *map(private.buffers, modules)))
         groups = [group["params"] for each in self.optimizers for group in each.param_groups]
         found = (*(t for table in tables for _, t in table.items()), *tensors_in(groups))
@@ -91,7 +94,7 @@ class Residents:
         room = _device.room([card.device]) or 0
         for kind in kinds if wanted > 0 and fallback.covers(card.device) else ():
             here = (each for each in self._free_to_move(card, kind) if not fallback.holds(each))
-            found = sorted(filter(private.is_allocators_own, here), key=len, reverse=True)
+            found = sorted(filter(private.is_allocators_own, here), key=lambda s: len(s) < _LARGE)
             for storage in found if sum(map(len, found)) > _WORTH_MOVING * room else ():
                 if wanted > 0:
                     chosen[storage], wanted = None, wanted - len(storage)
@@ -100,6 +103,21 @@ class Residents:
                 _move(card, chosen, fallback.on_host)
             _device.free_cache()
         return sum(map(len, filter(fallback.holds, chosen)))
+
+    def swap_for_first_weights(self, card: Accelerator) -> None:
+        """A model that spills as it is loaded has its last weights on the host.
+
+        Its first ones are better there: they cross the bus while Python is still queuing the rest
+        of the forward, and an embedding is hardly read. Both sets are pinned for a moment.
+        """
+        large = [each for each in self._free_to_move(card, WEIGHTS) if len(each) >= _LARGE]
+        large = [each for each in large if fallback.holds(each) or private.is_allocators_own(each)]
+        size = sum(map(len, filter(fallback.holds, large)))
+        if 0 < size < _MOST_SWAPPED * (_device.room([card.device]) or 0):
+            count = bisect_left([*accumulate(map(len, large))], size) + 1
+            with suppress(HostIsFull):
+                _move(card, [*filterfalse(fallback.holds, large[:count])], fallback.on_host)
+                _move(card, [*filter(fallback.holds, large[count:])][::-1], if_it_fits)
 
     def _free_to_move(self, card: Accelerator, kind: str) -> list[UntypedStorage]:
         here = [each for each in self.storages(kind) if each.device == card.device]

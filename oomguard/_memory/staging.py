@@ -29,6 +29,8 @@ _WORTH_A_COPY = 2**16  # bytes
 def call_staged(call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
     """Call any module. One with a matrix of its own gets operands that overflow copied in."""
     own = [each for _, each in private.parameters(module).items() if type(each) is nn.Parameter]
+    if not own:
+        return call(module, *args, **kwargs)
     with private.without_function_modes():
         is_due = any(each.dim() > 1 for each in own) and any(map(_is_worth_a_copy, (*own, *args)))
     if not is_due or private.is_transforming() or _Staging in map(type, private.function_modes()):

@@ -66,8 +66,7 @@ class Shedding:
         finally:
             finish_copies()
             self.no_room = offload.no_room
-            twice = sum(len(each) for each in blocks.counted if each in offload.users)
-            total = int(self.whole) if self.is_known else offload.total + blocks.dropped - twice
+            total = int(self.whole) if self.is_known else blocks.saved()
             if plan.recompute and blocks.dropped < self.to_drop and total:
                 traits.droppable = round(blocks.dropped / total, 2)
         self.total, self.largest = total, offload.largest
@@ -147,8 +146,9 @@ class _Blocks:
         # Shorter segments store more inputs, which pays only if those can leave the card.
         self._longest_chain = self._longest if shedding.plan.offload else math.inf
         self.dropped = self._layers_so_far = 0
+        self._added = 0  # bytes of stored inputs that the model would not have saved
         self._segments: list[weakref.ref[_Segment]] = []
-        self.counted: WeakSet[Any] = WeakSet()  # storages that were dropped
+        self._counted: WeakSet[Any] = WeakSet()  # storages that were dropped
         self._last: tuple[_Segment, weakref.ref[Tensor], int] | None = None  # and its version
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -161,6 +161,11 @@ class _Blocks:
                 with intercept.handling(None):
                     return self._run(module, arguments, args, kwargs)
         return intercept.call_plainly(module, args, kwargs)
+
+    def saved(self) -> int:
+        """Return the bytes that the forward would have saved with no plan."""
+        twice = sum(len(each) for each in self._counted if each in self._offload.users)
+        return self._offload.total + self.dropped - twice - self._added
 
     def finish(self) -> int:
         """Return the largest replay's bytes. Raise `Unfit` if a block's input has been edited."""
@@ -222,19 +227,23 @@ class _Blocks:
 
     def _drop(self, segment: _Segment, link: _Link, stored: Any, slots: list[_Slot]) -> None:
         inputs, size = set(map(private.storage_id, stored.values())), 0
+        saved = {private.storage_id(slot.packed[0].unchecked()) for slot in slots}
         for path, tensor in stored.items():
+            before = self._offload.total
             link.stored[path] = self._offload.pack(tensor), tensor.requires_grad
-            if is_activation(tensor) and tensor.untyped_storage() in self.counted:
-                self.counted.discard(tensor.untyped_storage())  # the block before had dropped it
+            if is_activation(tensor) and tensor.untyped_storage() in self._counted:
+                self._counted.discard(tensor.untyped_storage())  # the block before had dropped it
                 self.dropped -= len(tensor.untyped_storage())
+            elif private.storage_id(tensor) not in saved:
+                self._added += self._offload.total - before
         for slot in slots:
             tensor = slot.packed[0].unchecked()
             if private.storage_id(tensor) in inputs:
                 slot.packed = self._offload.pack(tensor)
             elif is_activation(tensor) and not slot.packed[0].is_edited:
                 slot.packed, storage = None, tensor.untyped_storage()
-                size += len(storage) * (storage not in self.counted)
-                self.counted.add(storage)
+                size += len(storage) * (storage not in self._counted)
+                self._counted.add(storage)
             link.slots.append(None if slot.packed else weakref.ref(slot))
         segment.links.append(link)
         segment.size, self.dropped = segment.size + size, self.dropped + size

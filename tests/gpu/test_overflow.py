@@ -162,17 +162,18 @@ def test_validation_and_accumulate_run_on_weights_that_overflow():
         assert error(run(guard()), expected) < 1e-4
 
 
-def test_inference_a_little_beyond_the_card_moves_little():
+def test_inference_a_little_beyond_the_card_moves_little_and_the_first_layers():
     def run():
         model = build(lambda: wide(16, 2048)).cuda()
         with torch.no_grad():
             found = [model(torch.ones(1, 2048)).cpu() for _ in range(6)][-1]
-        return found, sum(each.nbytes for each in model.parameters() if on_host(each))
+        return found, [each.nbytes * on_host(each) for each in model.parameters() if each.dim() > 1]
 
     (expected, _), peak = peak_of(run)
     with refusing(held_and(0.88 * peak)), oomguard():
         found, moved = run()
-    assert torch.equal(found, expected) and 0.1 * peak < moved < 0.3 * peak
+    assert torch.equal(found, expected) and 0.1 * peak < sum(moved) < 0.3 * peak
+    assert moved[1] and not any(moved[-4:])  # so that their copies overlap with the rest
 
 
 def test_the_first_call_in_inference_mode_may_overflow():

@@ -146,8 +146,7 @@ def test_memory_outside_the_model_is_counted():
 
 OFF = {  # the card over the need, where it is known to miss. docs/figures.md counts them.
     **dict.fromkeys(("list_of_samples", "packed_sequences", "torchscript"), (0.85, 4 / 3)),
-    **dict.fromkeys(("full_optimizer_step", "list_of_strings", "torchvision_resnet"), (1, 1.6)),
-    **dict.fromkeys(("contrastive_loss_inside_the_model", "gradient_inside_the_forward"), (1, 1.6)),
+    **dict.fromkeys(("full_optimizer_step", "gradient_inside_the_forward"), (1, 1.5)),
     "hidden_state_on_the_module": (1, 1.75),
 }
 
