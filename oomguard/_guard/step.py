@@ -270,7 +270,7 @@ class Step:
             self.accounts.note_peak(spills.most)
             self.measure_cap()
             for record in blamed:
-                record.history.note_spill(spills.peak // len(blamed))
+                record.history.note_spill(spills.peak // len(blamed), spills.left // len(blamed))
             if not blamed:  # what has stayed on the host, such as a new state, needs no room
                 residents.shortfall = max(residents.shortfall, spills.peak - spills.left)
 

@@ -176,7 +176,7 @@ class History:
         self._running: Run | None = None  # in this step
         self._last: Run | None = None  # that fitted
         self._spill: tuple[Run, float, dict[int, Run]] | None = None  # with the limits before it
-        self._spilled = 0.0  # bytes, in this step
+        self._spilled = self._left = 0.0  # bytes in this step: the most at once, and now
         self._unavoidable = 0.0  # bytes that spill under any plan, for each byte saved
         self._patience, self._waited = _FIRST_PATIENCE, 0
 
@@ -249,16 +249,20 @@ class History:
         was_trying, self.is_trying, self._waited = self.is_trying, False, 0
         self._patience = min(self._patience << was_trying, _LAST_PATIENCE)
         self.fitted *= elements > self.fitted
-        self.is_proven = False
+        self.is_proven &= was_trying
         return was_trying
 
     def ran(self, plan: Plan, elements: int, free: int | None = None) -> None:
         """Note this step's plan. It has fitted, unless the step fails or spills."""
         self._running = Run(plan, elements, free)
 
-    def note_spill(self, size: int | None) -> None:
-        """Take the bytes that this step has spilled. None: it was in the way, by who knows what."""
-        self._spilled += math.inf if size is None else size
+    def note_spill(self, size: int | None, left: int = 0) -> None:
+        """Take the bytes that part of this step has spilled, and those of them that are ``left``.
+
+        None: it was in the way, by who knows what.
+        """
+        self._spilled = max(self._spilled, math.inf if size is None else self._left + size)
+        self._left += left
 
     def begin_step(self) -> tuple[Plan | None, int]:
         """Count a step, and learn from the last.
@@ -266,7 +270,7 @@ class History:
         Return the plan that it grew back to, if that is news, and what no plan could have spared.
         """
         ran, last, spilled = self._running, self._last, self._spilled
-        self._running, self._spilled, self._waited = None, 0, self._waited + 1
+        self._running, self._spilled, self._left, self._waited = None, 0, 0, self._waited + 1
         if ran is None or (spilled and self._shrink(ran, spilled)):
             return None, 0
         if self.limits and ran.plan.share > self.share(ran.elements, ran.free):
@@ -296,10 +300,9 @@ class History:
                 # The smaller plan has not lowered the peak, so it is dropped.
                 self.limits, self._unavoidable = limits, _NEAR * max(before, size) / whole
                 return True
-        wanted = size * (2 if shed > 0 else 1.1)  # the last estimate was too low
-        self._set(
-            run, run.plan.share * min(max(1 - wanted / load, 0.25) if is_known else 0.5, _RUNG)
-        )
+        was_too_low = shed > 0 and earlier.plan.share > run.plan.share  # the last estimate
+        kept = max(1 - size * (2 if was_too_low else 1.1) / load, 0.25) if is_known else 0.5
+        self._set(run, run.plan.share * min(kept, _RUNG))
         return True
 
     def forget(self) -> None:

@@ -44,7 +44,7 @@ def test_a_report_after_a_kill(tmp_path, monkeypatch, capsys):
     assert "steps 7, approximate 1, recoveries 1" in printed and "skipped: 1" in printed
     assert [row[1:] for row in rows(printed)] == [
         ["whole", "all", "yes"],
-        ["split", "64", "yes"],
+        ["split", "86", "yes"],
         ["split", "64", "NO"],
         ["split", "32", "yes"],
     ]
