@@ -1,11 +1,14 @@
 """Whole runs, first steps included, beside the ways that a user could take by hand."""
 
-import gc
+import logging
 import random
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
+from multiprocessing import get_context
 from typing import Any
 
 import torch
@@ -14,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import oomguard
 
-from . import card, jobs, pairing
+from . import card, jobs
 from .workloads import Workload
 
 Steps = list[Callable[[], object]]
@@ -43,7 +46,7 @@ def _training(
         optimizer.step()
         optimizer.zero_grad()
 
-    return [partial(step, batch) for batch in batches[: 8 if pairing.is_quick else None]]
+    return [partial(step, batch) for batch in batches]
 
 
 def padded_texts(**way: Any) -> Steps:
@@ -92,11 +95,9 @@ _RUNS: dict[str, tuple[Callable[..., Steps], float | None, list[dict[str, Any]]]
 }
 
 
-def _seconds(run: Callable[..., Steps], size: float | None, guarded: bool = False) -> float | None:
-    """Return None if it dies."""
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
+def _seconds(run: Callable[..., Steps], size: float | None, guarded: bool) -> tuple[float, int]:
+    """Return the time, which is 0 if it dies, and the peak."""
+    logging.getLogger("oomguard").setLevel(logging.ERROR)
     with suppress(torch.OutOfMemoryError), ExitStack() as stack:
         stack.enter_context(card.of_size(int(size)) if size else nullcontext())
         if guarded:
@@ -104,8 +105,15 @@ def _seconds(run: Callable[..., Steps], size: float | None, guarded: bool = Fals
         steps, began = run(), card.now()
         for step in steps:
             step()
-        return card.now() - began
-    return None
+        return card.now() - began, torch.cuda.max_memory_allocated()
+    return 0.0, 0
+
+
+def _apart(run: Callable[..., Steps], size: float | None, guarded: bool = False) -> Any:
+    """Each run gets a process of its own, since one that dies can leave tensors on the card."""
+    first = partial(import_module, "softcard") if card.softcard else None
+    with ProcessPoolExecutor(1, get_context("spawn"), first) as pool:
+        return pool.submit(_seconds, run, size, guarded).result()
 
 
 def whole_runs() -> Any:
@@ -114,12 +122,12 @@ def whole_runs() -> Any:
         yield ("needs a card, or else: python -m softcard benchmarks runs",)
         return
     for name, (run, share, ways) in _RUNS.items():
-        plain = _seconds(run, None)
-        size = share and share * torch.cuda.max_memory_allocated()
-        found = [_seconds(run, size, guarded=True)]
+        plain, peak = _apart(run, None)
+        size = share and share * peak
+        found = [_apart(run, size, guarded=True)[0]]
         if ways:
-            found += [next(filter(None, (_seconds(partial(run, **w), size) for w in ways)), None)]
+            found += [next(filter(None, (_apart(partial(run, **w), size)[0] for w in ways)), 0)]
             for tool in ("torchao", "trl"):
-                found.append(_seconds(partial(run, tool=tool), size) if find_spec(tool) else 0)
-        cells = {None: "dies", 0: "not installed"}
+                found.append(_apart(partial(run, tool=tool), size)[0] if find_spec(tool) else None)
+        cells = {0: "dies", None: "not installed"}
         yield name, share or "room", *(cells.get(each) or f"{each / plain:.2f}" for each in found)
