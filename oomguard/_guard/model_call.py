@@ -1,6 +1,5 @@
 """A model call that may not fit, as work for the loop in `recover`."""
 
-import math
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -36,7 +35,6 @@ from .records import Record
 _VAST = 2**36  # bytes. A smaller request may yet fit when others have freed theirs.
 _REFUSAL_LASTS = 25  # steps at first, and then twice as long each time
 _DEEP, _LIGHT = 100, 2**25  # modules, and bytes saved for each, at which pieces wait for Python
-_OVERLAP = 0.7  # of a forward's time, for which the bus may be busy
 _SEGMENT = 20 * 2**20  # bytes that the allocator takes from the card for a tensor of 1 MiB
 _MUCH = 0.01  # of the weights' size
 _LEFT_TO_THE_MODELS = Plan(keep=2**-20)
@@ -110,15 +108,11 @@ class ModelCall:
     def _hidden_share(self) -> float:
         """Return how much of what it saves could cross the bus while its forward computes."""
         card, record = self._call.card, self.record
-        if took := record.forward.seconds():
-            latest = took / record.forward.size
-            record.seconds_per_byte = min(record.seconds_per_byte or latest, latest)
         if card is None or not fallback.covers(card.device) or len(set(record.latest)) > 1:
             return 0.0  # inputs that change their size would pin new memory in each step
         spare = min(fallback.state.limit, host.available() or 0) / 4
         spare /= record.history.sizes.estimate(self.elements)
-        carried = record.seconds_per_byte and _OVERLAP * record.seconds_per_byte * bus_rate(card)
-        return math.floor(16 * min(carried, spare, 1 / 3)) / 16
+        return record.overlap.share(partial(bus_rate, card), spare)
 
     def _recipe(self) -> Recipe:
         """Return whether and how this call may be split, from memory or by trial."""
@@ -183,7 +177,7 @@ class ModelCall:
         with self._watching(shedding.plan.recompute, is_strict=shedding.plan.recompute) as watch:
             result = run(call.args, call.kwargs, watch)
         if shedding.whole and record.steps > 1:  # the first also loads its kernels
-            record.forward = span.end()
+            record.overlap.note(span.end(), shedding.plan.hidden)
         record.history.sizes.add(self.elements, shedding.total * (not shedding.is_known))
         if watch is None:  # what it has saved or returned must stand for all results
             outputs = (bytes_in([each]) for each in Tree(result).tensors().values())

@@ -13,10 +13,11 @@ from .. import _device
 from .. import _torch_private as private
 from .._device.accelerator import Accelerator
 from .._plans.call import Call, Traits
+from .._plans.overlap import Overlap
 from .._plans.planner import History
 from .._plans.replay import autocast_settings
 from .._plans.split.check import Recipe
-from .._report.pace import Pace, Span
+from .._report.pace import Pace
 from .._tree import Tree, remember
 from .._weak import WeakMap
 from .leaks import Pile
@@ -47,6 +48,7 @@ class Record:
     recipe: Recipe = field(default_factory=Recipe)
     pile: Pile = field(default_factory=Pile)
     pace: Pace = field(default_factory=Pace)
+    overlap: Overlap = field(default_factory=Overlap)
     announced: set[Hashable] = field(default_factory=set)
     card: Accelerator | None = None
     is_mixed: bool = False  # in its precision
@@ -57,8 +59,6 @@ class Record:
     counted: int = 0  # the elements of the largest input that is in the accounts
     checked_at: int = 0  # the step of its recipe
     for_backward: float = 0.0  # bytes that it needs beside a plan's, for each input element
-    forward: Span = Span(None)  # the latest that has shed some of what it saves
-    seconds_per_byte: float = 0.0  # saved, in the quickest of those
     latest: tuple[int, ...] = ()  # the elements of the last three inputs
     working_room: float = 0.0  # the share of the card that has been cleared for it
     overflowing_steps: int = 0  # in a row
