@@ -29,11 +29,19 @@ def set_limit(limit: int | None) -> None:
 
 def share(table: str | None) -> None:
     """Draw on one budget with the processes that have this file too, while any has it open."""
-    with suppress(OSError), open(table or "", "r+b") as file:
+    # A process can outlive its job, and then the path may lead to some other open file.
+    with suppress(OSError), open(_if_ours(table or ""), "r+b") as file:
+        _if_ours(f"/proc/self/fd/{file.fileno()}")
         file.truncate(_TABLE)
         shared = mmap.mmap(file.fileno(), _TABLE)
         state.job = ctypes.addressof(ctypes.c_char.from_buffer(shared))
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(shared))  # tensors are freed during exit
+
+
+def _if_ours(path: str) -> str:
+    if not os.readlink(path).startswith("/memfd:oomguard "):
+        raise FileNotFoundError(path)
+    return path
 
 
 def watch_the_host() -> None:

@@ -245,7 +245,7 @@ class ModelCall:
         load = plan.share * history.sizes.estimate(self.elements)
         freed = load * (plan.recompute and plan.pieces == 1) / (1 if can_spill else 2)
         size += int(max(sum(gradients) + replayed * (not can_spill) - freed, 0))
-        size += _SEGMENT * (call.card is not None and not can_spill)
+        size += _SEGMENT * (call.card is not None and plan.pieces > 1 and not can_spill)
         is_first = not self.record.for_backward
         self.record.for_backward = (size + max(gradients, default=0)) / self.elements
         self._reserve()

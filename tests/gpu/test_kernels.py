@@ -225,7 +225,7 @@ def test_cudnns_attention_is_split_and_recomputed(norm, plan):
 
     def make():
         blocks = (nn.Sequential(norm(64), Attention(64, 64)) for _ in range(12))
-        model, x = nn.Sequential(*blocks).half(), torch.randn(192, 64, 64).half()
+        model, x = nn.Sequential(*blocks).half(), torch.randn(384, 64, 64).half()
         return Step([model], lambda: model(x).float().square().mean().mul(256).backward())
 
     if torch.cuda.get_device_capability() < (8, 0):

@@ -390,6 +390,8 @@ def test_an_edit_of_a_weight_that_was_copied_in_is_caught_as_autograd_would():
             weight.mul_(2)
             loss.backward()
     del weight, loss
+    # Autograd's thread lets go of a failed backward's tasks later, before it takes the next one.
+    torch.ones(1, requires_grad=True).sum().backward()
 
 
 @only_soft

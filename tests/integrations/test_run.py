@@ -213,3 +213,19 @@ def test_a_childs_own_guard_keeps_its_options(python, tmp_path):
     write(tmp_path / "train.py", STARTS.split("def load")[0] + own)
     said = python("--micro-batch", "16", "python", "train.py").stderr
     assert 0 < said.index("as 2 x 32") < said.index("as 4 x 16")
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="no budget is shared here")
+def test_a_child_that_outlives_its_job_leaves_another_open_file_alone(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import os, subprocess, sys\n"
+        "for name in os.listdir('/proc/self/fd'):\n"
+        "    if 'memfd:oomguard' in os.path.realpath(f'/proc/self/fd/{name}'):\n"
+        "        os.dup2(os.open('notes.txt', os.O_RDWR), int(name))\n"
+        "        code = 'import torch; torch.nn.Linear(1, 1)(torch.ones(1)); print(1)'\n"
+        "        subprocess.run([sys.executable, '-c', code], check=True)\n"
+    )
+    (tmp_path / "notes.txt").write_text("mine")
+    command = sys.executable, "-m", "oomguard", "run", "job.py"
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "1\n" and (tmp_path / "notes.txt").read_text() == "mine", done.stderr
