@@ -143,8 +143,8 @@ class _Blocks:
         self._wanted = shedding.to_drop
         longest = shedding.room * 0.4 or max(shedding.plan.kept, _SHORTEST) * shedding.whole
         self._longest = longest or math.inf  # bytes in one replay
-        # Shorter segments store more inputs, which pays only if those can leave the card.
-        self._longest_chain = self._longest if shedding.plan.offload else math.inf
+        # Shorter segments store more inputs, so a mere guess at the room does not cut them short.
+        self._longest_chain = self._longest if shedding.room or shedding.plan.offload else math.inf
         self.dropped = self._layers_so_far = 0
         self._added = 0  # bytes of stored inputs that the model would not have saved
         self._segments: list[weakref.ref[_Segment]] = []
