@@ -55,4 +55,7 @@ def accumulation() -> Iterator[Row]:
         size = len(training.batch[0]) // 4
         by_hand = training.timed(partial(training.by_hand, size))
         ways = (partial(way, micro_batch=size) for way in (training.accumulated, training.guarded))
-        yield name, *paired(by_hand, *(settled(training.timed(way)) for way in ways), rounds=rounds)
+        yield (
+            name,
+            *paired(by_hand, *(settled(training.timed(way), 5) for way in ways), rounds=rounds),
+        )

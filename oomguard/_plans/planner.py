@@ -246,10 +246,10 @@ class History:
 
     def _note_failure(self, elements: int) -> bool:
         """Say whether it was only that of a roomier plan, so that the limits still hold."""
+        self.is_proven &= self.is_trying and self._waited >= _FIRST_PATIENCE
         was_trying, self.is_trying, self._waited = self.is_trying, False, 0
         self._patience = min(self._patience << was_trying, _LAST_PATIENCE)
         self.fitted *= elements > self.fitted
-        self.is_proven &= was_trying
         return was_trying
 
     def ran(self, plan: Plan, elements: int, free: int | None = None) -> None:
