@@ -45,6 +45,7 @@ from .signals import interruptibly
 # Their forward talks to other devices and then calls the model, which is what we catch.
 _WRAPPERS = frozenset({"DistributedDataParallel", "DataParallel", "_FabricModule"})
 _MOST_CALLS = 256
+_FEW_PIECES = 4  # with more, a plan grows back in steps too small for a log line each
 _rounds = itertools.count()  # a round ends with each backward
 _announced: set[Hashable] = set()  # like a record's, while no model is alive to have one
 _last_called: list[weakref.ref[Record]] = []  # it speaks for a step that has made no call yet
@@ -280,7 +281,8 @@ class Step:
         residents.shortfall = max(residents.shortfall, unavoidable)
         if grown is not None:
             record.announced = {grown.outline}
-            self.reporter.tell(record, "grew", f"back to {describe(grown, record.samples)}.", grown)
+            message = f"back to {describe(grown, record.samples)}."
+            self.reporter.tell(record, "grew", message, grown, log=grown.pieces <= _FEW_PIECES)
 
     def tell_of_spills(self, place: str, *, log: bool = True) -> fallback.Spills | None:
         spills = fallback.take_spills() or cap.take_spills()
