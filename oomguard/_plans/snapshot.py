@@ -222,6 +222,7 @@ class Start:
         self.random = Random(call.devices, call.traits, reach.names)
         # These are not copied, so an edit cannot be undone.
         self.uncopied = [*call.weights.all, *self.snapshot.large, *call.inputs]
+        self._devices = call.devices
         self._marks = private.edit_marks(self.uncopied)
 
     def restore(self) -> None:
@@ -240,6 +241,8 @@ class Start:
         self.restore()
         _device.free_cache()
         if watch is not None and watch.has_survivors():
+            for device in self._devices:  # a forward may run a backward of its own
+                private.drop_failed_backward(device)
             _device.free_cache(collect=True)
             if watch.has_survivors():
                 return "keeps tensors from its forward where oomguard cannot take them back"

@@ -246,6 +246,18 @@ def before_backward_ends(work: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(work)
 
 
+def drop_failed_backward(device: torch.device) -> None:
+    """A backward that fails leaves tasks in the device's queue, and they hold its graph.
+
+    Wait for an empty task that is queued behind them all.
+    """
+    with unobserved(), torch.inference_mode(False), torch.enable_grad():
+        start = torch.empty(0, device=device, requires_grad=True)
+        last: Any = start.clone()
+        last.grad_fn._set_sequence_nr(0)
+        last.backward(start.detach())
+
+
 def surround_backward(surround: Callable[[Callable[[], Any], Any], Any]) -> None:
     """From now on, call ``surround(run, inputs)`` in place of each backward.
 

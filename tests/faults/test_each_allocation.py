@@ -1,12 +1,14 @@
 """Fail the allocations of the steps in the zoo, one at a time."""
 
 import pytest
+import torch
+from torch import nn
 
 from oomguard import OOMGuardError, events, oomguard
 
 import smallcard
 from harness import measure, room
-from parts import assert_same, build, without_fallback
+from parts import Step, assert_same, build, mlp, without_fallback
 from sampling import sample
 from zoo import ZOO, some
 
@@ -37,6 +39,30 @@ def test_a_card_that_stays_full_leaves_the_step_exact_in_host_memory(name):
         found = measure(ZOO[name], oomguard, lambda nth=nth: smallcard.fail_always(after=nth))
         assert found.refusals > 0 and any("overflow" in event.plan for event in events())
         assert_same(found.outcome, expected.outcome, expected.tolerance)
+
+
+class _Forces(nn.Module):
+    """Its own backward has two branches, so one is still queued when the other fails."""
+
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = mlp(depth=2), mlp(depth=2)
+
+    def forward(self, x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad((self.left(x) * self.right(x)).sum(), x, create_graph=True)[0]
+
+
+def test_a_backward_that_fails_inside_the_forward_leaves_nothing_in_the_way():
+    def make():
+        model, x = _Forces(), torch.randn(192, 8)
+        return Step([model], lambda: model(x).square().mean().backward())
+
+    expected = measure(make)
+    for nth in range(0, measure(make, oomguard).allocations // 2, 3):
+        found = measure(make, oomguard, lambda nth=nth: smallcard.fail_once(after=nth))
+        assert found.refusals == 1
+        assert_same(found.outcome, expected.outcome)
 
 
 @pytest.mark.parametrize(("name", "share"), [("plain", 0.4), ("batch_norm", 0.5)])

@@ -56,16 +56,12 @@ def groups_of(outputs: dict[Path, Tensor]) -> list[set[Path]]:
 
 
 def go_backward(roots: list[Tensor], gradients: list[Tensor]) -> None:
-    """A backward that fails leaves tasks in autograd's queue, and they hold its graph.
-
-    Only this thread's own queue can be emptied at a known moment, by another backward.
-    """
+    """Run it on this thread, so that a failure leaves its tasks in one queue."""
     with torch.autograd.set_multithreading_enabled(False):
         try:
             torch.autograd.backward(roots, gradients)
         except RuntimeError:
-            with private.unobserved(), torch.enable_grad():
-                torch.zeros((), device="cpu", requires_grad=True).clone().backward()
+            private.drop_failed_backward(torch.device("cpu"))
             raise
 
 
