@@ -19,7 +19,7 @@ from .._memory.host import allow, bus_rate, why_no_spill
 from .._memory.offload import saved_bytes
 from .._patches import intercept
 from .._plans.call import Call, forward_of
-from .._plans.planner import WHOLE, Choices, Plan, ladder
+from .._plans.planner import WHOLE, Choices, Plan, has_passed_overflow, ladder
 from .._plans.recompute import Shedding
 from .._plans.replay import Replays, eagerly
 from .._plans.snapshot import Start
@@ -72,6 +72,8 @@ class ModelCall:
         if not is_bound and history.share(self.elements, self._free) >= 1:
             return WHOLE
         self._plans = self._ladder()
+        if tried and has_passed_overflow(tried[-1], self._plans):
+            tried.clear()
         plan = history.choose(self._plans, self.elements, tried, self._free)
         is_first_overflow = plan and plan.overflow and not self._has_weights_on_host
         if is_first_overflow and hosting.make_way(self._step, self._call, self.record):

@@ -108,6 +108,12 @@ def ladder(can: Choices) -> Sequence[Plan]:
     return [replace(plan, exact=can.exact or plan.pieces == 1) for plan in plans]
 
 
+def has_passed_overflow(failed: Plan, plans: Sequence[Plan]) -> bool:
+    """Say whether a failure on an earlier, longer ladder would rule out spilling on this one."""
+    shares = [each.share for each in plans if each.overflow and each.exact == failed.exact]
+    return failed not in plans and min(shares, default=0) >= failed.share
+
+
 def _shedding(can: Choices, pieces: int) -> list[Plan]:
     """Offload what the bus hides, then recompute, and then offload what that leaves."""
     least, found = max(1 - can.droppable, _NOTHING), []
