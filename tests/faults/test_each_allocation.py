@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from oomguard import OOMGuardError, events, oomguard
+from oomguard.testing import memory_limit
 
 import smallcard
 from harness import measure, room
@@ -63,6 +64,41 @@ def test_a_backward_that_fails_inside_the_forward_leaves_nothing_in_the_way():
         found = measure(make, oomguard, lambda nth=nth: smallcard.fail_once(after=nth))
         assert found.refusals == 1
         assert_same(found.outcome, expected.outcome)
+
+
+class _ObjectsLate(nn.Module):
+    """Only a plan that fits gets as far as ``late``, which rules out some of the plans."""
+
+    def __init__(self, late, norm):
+        super().__init__()
+        self.layers, self.late = mlp(depth=12, extra=norm), late
+
+    def forward(self, x):
+        return self.late(self.layers(x))
+
+
+def _takes_no_hooks(hidden):
+    return hidden + torch.func.grad(lambda rows: rows.sin().sum())(hidden)
+
+
+def _compares_samples_if_there_are_many(hidden):
+    """Its temporaries are so large that even a plan that spills is cut."""
+    hidden = hidden[..., None].repeat(1, 1, 2048).sin().mean(-1)
+    return hidden - hidden.mean(0) if len(hidden) > 16 else hidden
+
+
+@pytest.mark.parametrize("norm", [None, nn.BatchNorm1d])
+@pytest.mark.parametrize("late", [_takes_no_hooks, _compares_samples_if_there_are_many])
+def test_a_late_objection_to_a_plan_leaves_the_exact_way_through_host_memory(late, norm):
+    def make():
+        model, x = _ObjectsLate(late, norm), torch.randn(192, 8)
+        return Step([model], lambda: model(x).logsumexp(0).square().mean().backward())
+
+    expected = measure(make)
+    found = measure(make, oomguard, lambda: memory_limit(2**15))
+    assert any("overflow" in event.plan for event in events())
+    assert all(event.exact for event in events())
+    assert_same(found.outcome, expected.outcome)
 
 
 @pytest.mark.parametrize(("name", "share"), [("plain", 0.4), ("batch_norm", 0.5)])

@@ -116,9 +116,11 @@ def test_the_cap_is_back_after_one_outsized_batch():
     with capacity(held_and(44 * MiB)), torch.no_grad(), oomguard(host_memory=0):
         model(torch.ones(1, 1, 2**15, 8))
         assert "overflow" in plans()
+        model(torch.randn(2**15, 8))  # only the cap can make it fail, and only its trial spills
+        assert "split" in plans()
         before = softcard.card.refusals
         model(torch.randn(2**15, 8))
-    assert softcard.card.refusals == before and "split" in plans()
+    assert softcard.card.refusals == before
 
 
 def test_a_spill_after_the_forward_is_read_from_the_counters_and_the_next_step_avoids_it():

@@ -1,8 +1,9 @@
 """May this call be split? Decided by trials that leave nothing behind.
 
-Two samples, and then as many as fit, go through `Lineage`, which shows by structure that they stay
+Two samples, and then the whole batch, go through `Lineage`, which shows by structure that they stay
 apart. Comparing the two runs shows what depends on the size of the batch. Their values are compared
-too, in case a rule is wrong.
+too, in case a rule is wrong. The whole batch may spill, because a forward may take a branch for it
+that it takes for no piece. Where even that fails, as many samples as fit stand in for it.
 """
 
 import warnings
@@ -95,7 +96,8 @@ class _Check:
 
     def run(self, old: Recipe) -> Recipe:
         recipe, few, size = self._recipe, self._try([-2, -1]), max(self._recipe.checked, 3)
-        while (many := self._try_if_it_fits([*range(-size, 0)], may_spill=size < 6)) is None:
+        on_card = range(6, recipe.checked)
+        while (many := self._try_if_it_fits([*range(-size, 0)], size not in on_card)) is None:
             if size == 3:
                 raise Unfit(NO_ROOM)
             size = max(size // 2, 3)
@@ -152,7 +154,7 @@ class _Check:
             raise Unfit(NO_ROOM)
         return trial
 
-    def _try_if_it_fits(self, samples: list[int], *, may_spill: bool) -> _Trial | None:
+    def _try_if_it_fits(self, samples: list[int], may_spill: bool) -> _Trial | None:
         try:
             allow(fallback.ANY if may_spill else fallback.CARD_ONLY)
             return self._run([each % self._recipe.checked for each in samples])
