@@ -17,6 +17,7 @@ from oomguard import OOMGuardError, _fallback, accumulate, events, oomguard
 from oomguard._device.accelerator import accelerator
 from oomguard._memory.host import HostCopy, finish_copies
 from oomguard._memory.residents import WEIGHTS, residents
+from oomguard._torch_private import drop_failed_backward
 from oomguard.testing import memory_limit
 
 from cards import (
@@ -390,8 +391,7 @@ def test_an_edit_of_a_weight_that_was_copied_in_is_caught_as_autograd_would():
             weight.mul_(2)
             loss.backward()
     del weight, loss
-    # Autograd's thread lets go of a failed backward's tasks later, before it takes the next one.
-    torch.ones(1, requires_grad=True).sum().backward()
+    drop_failed_backward(job.weights[0].device)
 
 
 @only_soft

@@ -96,11 +96,12 @@ class _Check:
 
     def run(self, old: Recipe) -> Recipe:
         recipe, few, size = self._recipe, self._try([-2, -1]), max(self._recipe.checked, 3)
-        on_card = range(6, recipe.checked)
-        while (many := self._try_if_it_fits([*range(-size, 0)], size not in on_card)) is None:
+        many = self._try_if_it_fits([*range(-size, 0)], may_spill=True)
+        while many is None:
             if size == 3:
                 raise Unfit(NO_ROOM)
             size = max(size // 2, 3)
+            many = self._try_if_it_fits([*range(-size, 0)], may_spill=size < 6)
         compare_changes([(2, few.changes), (size, many.changes)])
         self._find_rules(few, many, size / 2)
         recipe.saved = many.lineage.saved * recipe.checked // size
@@ -154,7 +155,7 @@ class _Check:
             raise Unfit(NO_ROOM)
         return trial
 
-    def _try_if_it_fits(self, samples: list[int], may_spill: bool) -> _Trial | None:
+    def _try_if_it_fits(self, samples: list[int], *, may_spill: bool) -> _Trial | None:
         try:
             allow(fallback.ANY if may_spill else fallback.CARD_ONLY)
             return self._run([each % self._recipe.checked for each in samples])
