@@ -4,6 +4,7 @@ This is a function mode, because under a dispatch mode PyTorch swaps some formul
 round differently, and a call that may well fit has to keep its bits.
 """
 
+import inspect
 import re
 import sys
 import weakref
@@ -45,7 +46,11 @@ class Function:
         is_seeded = any(torch.Tag.nondeterministic_seeded in each.tags for each in operators)
         self.draws = is_seeded or bool(re.search("dropout|rrelu|gumbel|attention|frac", name))
         self.convolves = bool(re.match("conv|lstm|gru|rnn", name))
-        names = {argument for each in operators for argument in private.argument_names(each)}
+        signatures: list[Any] = [*map(private.argument_names, operators)]
+        names = {argument for each in signatures for argument in each}
+        signatures += [inspect.getfullargspec(func).args] if inspect.isfunction(func) else []
+        # A norm updates its statistics, although neither its schema nor their version says so.
+        self.norm_arguments = next((each for each in signatures if "running_mean" in each), ())
         self.takes_dims = not names.isdisjoint(("dim", "dims", "dim0")) or "soft" in name
         self.is_inert = name in ("shape", "dtype", "device", "ndim", "size", "dim", "numel")
 
@@ -55,10 +60,15 @@ function_of = lru_cache(maxsize=4096)(Function)
 
 def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """Return the tensors that a function is about to write to."""
-    is_in_place = function_of(func).writes or kwargs.get("inplace")
+    known = function_of(func)
+    if known.norm_arguments:
+        kwargs = dict(zip(known.norm_arguments, args, strict=False)) | kwargs
+    is_updating = known.norm_arguments and kwargs.get("training", kwargs.get("use_input_stats", 1))
+    statistics = [kwargs.get("running_mean"), kwargs.get("running_var")] if is_updating else ()
+    is_in_place = known.writes or kwargs.get("inplace")
     first = (args or tuple(kwargs.values()))[:1] if is_in_place else ()
     table = args[1:2] if kwargs.get("max_norm") else ()  # which an embedding renormalises
-    return list(tensors_in((first, table, kwargs.get("out"))))
+    return list(tensors_in((first, table, statistics, kwargs.get("out"))))
 
 
 class Watch(private.FunctionMode):
@@ -94,7 +104,8 @@ class Watch(private.FunctionMode):
             return func(*args, **kwargs)
         if known.talks:
             self.object("talks to other ranks")
-        elif (known.writes or kwargs) and (written := written_by(func, args, kwargs)):
+        elif known.writes or known.norm_arguments or kwargs:
+            written = written_by(func, args, kwargs)
             keys = set(map(private.storage_id, written)) - self._made - self._writable
             if keys and not (known.is_swap and private.storage_id(args[1]) in keys):
                 self.object(EDITS)

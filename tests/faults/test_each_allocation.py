@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from oomguard import OOMGuardError, events, oomguard
@@ -61,6 +62,44 @@ def test_a_backward_that_fails_inside_the_forward_leaves_nothing_in_the_way():
 
     expected = measure(make)
     for nth in range(0, measure(make, oomguard).allocations // 2, 3):
+        found = measure(make, oomguard, lambda nth=nth: smallcard.fail_once(after=nth))
+        assert found.refusals == 1
+        assert_same(found.outcome, expected.outcome)
+
+
+class _Normalises(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.out = norm, nn.Linear(8, 8)
+
+    def forward(self, x, *statistics):
+        return self.out(self.norm(x, *statistics)).sin()
+
+
+_NORMS = {
+    "batch_norm": lambda *given: F.batch_norm(*given, training=True),
+    "instance_norm": F.instance_norm,
+    "operator": lambda x, *both: torch.batch_norm(x, None, None, *both, True, 0.1, 1e-5, False),
+}
+
+
+@pytest.mark.parametrize("name", [*_NORMS, "buffers too large to copy"])
+def test_statistics_that_no_snapshot_holds_are_updated_once(name):
+    def make():
+        if name in _NORMS:
+            model, given = _Normalises(_NORMS[name]), [torch.zeros(6), torch.ones(6)]
+        else:
+            model, given = _Normalises(nn.BatchNorm1d(2**15)), []
+        x = torch.randn(4, 6 if given else 2**15, 8)
+
+        def body():
+            model(x, *given).sum().backward()
+            return given
+
+        return Step([model], body)
+
+    expected = measure(make)
+    for nth in sample(range(measure(make, oomguard).allocations), 12, name):
         found = measure(make, oomguard, lambda nth=nth: smallcard.fail_once(after=nth))
         assert found.refusals == 1
         assert_same(found.outcome, expected.outcome)
